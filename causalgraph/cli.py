@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import json
 import os
@@ -30,6 +31,16 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print JSON rather 
 
 class _Commands(click.Group):
     """Commands whose errors and warnings are plain lines on standard error."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if sys.stdout is None:
+                raise OSError(errno.EBADF, "Standard output is closed")
+            return super().main(*args, **kwargs)
+        except OSError as error:
+            sys.stdout = None  # or Python would try to flush it again at exit
+            place = error.filename or "Cannot print the output"
+            sys.exit(f"Error: {place}: {error.strerror or error}. Choose another place.")
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):

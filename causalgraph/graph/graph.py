@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
@@ -69,7 +70,7 @@ class Graph:
         if not isinstance(path, str | PathLike):
             raise GraphError(f"Graph.read takes a path, not {path!r}. For a graph, use Graph().")
         try:
-            return cls(from_file(Path(path).expanduser(), encoding), latent)
+            return cls(from_file(Path(os.path.expanduser(path)), encoding), latent)
         except GraphError as error:
             raise GraphError(f"{path}: {error}") from None
 

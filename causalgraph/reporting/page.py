@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -66,7 +67,7 @@ def report(
     html = render(gather(effects, verdicts, sensitivity), title, dose_response)
     if path is None:
         return Report(html, None)
-    save({(path := Path(path).expanduser()): html})
+    save({(path := Path(os.path.expanduser(path))): html})
     return Report(html, path)
 
 

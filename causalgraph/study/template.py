@@ -10,8 +10,9 @@ from causalgraph.data.files import read_table
 from causalgraph.data.treatment import yes_or_no
 from causalgraph.errors import listing
 from causalgraph.estimators.methods import DEFAULT_METHODS
+from causalgraph.reporting.saving import save
 from causalgraph.study.inputs import data_file
-from causalgraph.study.keys import StudyError, Table, shown
+from causalgraph.study.keys import Table, shown
 from causalgraph.study.paths import is_graph_text, locate, read_estimand
 
 _MOST_CODES = 12
@@ -113,14 +114,7 @@ def write_template(path: Path, settings: Table) -> list[str]:
         others=_OTHERS * is_backdoor,
         **comments,
     )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8", errors="backslashreplace") as new:
-            new.write(text)
-    except OSError as error:
-        raise StudyError(
-            f"Cannot write {path}: {error.strerror}. Name a new file with --out."
-        ) from None
+    save({path: text}, overwrite=False)
     return list(to_decide.values())
 
 
@@ -136,6 +130,6 @@ def _comment(text: str) -> str:
 
 def _relative(path: Path, study: Path) -> str:
     try:
-        return Path(os.path.relpath(path.resolve(), study.parent.resolve())).as_posix()
+        return Path(os.path.relpath(path.resolve(), os.path.realpath(study.parent))).as_posix()
     except ValueError:  # on another Windows drive
         return path.resolve().as_posix()
