@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +18,17 @@ T = TypeVar("T")
 
 BLOCK_ROWS = 8192  # short enough for the processor's cache, long enough to hide Python's overhead
 _MEMO_SIZE = 8
-_ROW_FIELDS = ("t", "y", "w", "r", "cluster", "row")
-
 
 # Freeing one large array makes glibc keep the memory of a block's temporaries for the next block,
 # rather than hand it back and fault it in again, which can take as long as the arithmetic.
 np.empty(2**21)
+
+
+class Roles(NamedTuple):
+    """The names of the columns that serve as the treatment and the outcome; empty if none does."""
+
+    treatment: str = ""
+    outcome: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,23 +36,39 @@ class Block:
     """Some rows of a sample. The arrays are shared between blocks, so never write to one."""
 
     columns: Mapping[str, Array]  # floats for numbers, whole codes for categories
-    t: Array  # the arm (0 control, 1 treated, then any other levels), or the dose
-    y: Floats  # the outcome; 0 where it is missing
     w: Floats  # the sampling weight, 1 on average
-    r: Floats  # how many rows' outcomes this one's stands for: 1, or 0 where it is missing
-    cluster: Ints  # equal within a cluster; meaningless if the sample has none
+    r: Floats  # the response weight: 0 where the outcome is missing, else 1 / P(observed)
+    cluster: Ints  # equal within a cluster; the row's own position if there are no clusters
     row: Ints  # the position in the user's data
+    roles: Roles = Roles()  # noqa: RUF009
     memo: dict[object, Any] = field(default_factory=dict, repr=False)
+
+    @staticmethod
+    def of(columns: Mapping[str, Array], count: int, roles: Roles = Roles()) -> Block:  # noqa: B008
+        """A block of `count` independent, equally weighted rows."""
+        rows = np.arange(count)
+        return Block(columns, ones(count), ones(count), rows, rows, roles)
 
     def __len__(self) -> int:
         return len(self.row)
+
+    @property
+    def t(self) -> Array:
+        """The treatment: the arm (0 control, 1 treated, then any other levels), or the dose."""
+        return self.columns[self.roles.treatment] if self.roles.treatment else ones(len(self))
+
+    @property
+    def y(self) -> Floats:
+        """The outcome, with 0 where it is missing."""
+        return self.columns[self.roles.outcome] if self.roles.outcome else ones(len(self))
 
     def take(self, rows: slice | Ints | Mask) -> Block:
         """The chosen rows."""
         if not isinstance(rows, slice) and rows.dtype == bool:
             rows = np.flatnonzero(rows)
         columns = {name: values[rows] for name, values in self.columns.items()}
-        return Block(columns, *(getattr(self, name)[rows] for name in _ROW_FIELDS))
+        w, r, cluster, row = (each[rows] for each in (self.w, self.r, self.cluster, self.row))
+        return Block(columns, w, r, cluster, row, self.roles)  # type: ignore[arg-type]
 
     def split(self) -> Iterator[Block]:
         """The same rows in blocks that fit the cache; none if there are no rows."""
@@ -60,11 +81,16 @@ class Block:
 
     def afresh(self) -> Block:
         """The same rows, with nothing remembered."""
-        return Block(self.columns, self.t, self.y, self.w, self.r, self.cluster, self.row)
+        return Block(self.columns, self.w, self.r, self.cluster, self.row, self.roles)
 
-    def changed(self, **fields: Array) -> Block:
-        """The block with another `t`, `y`, `w` or `r`. What is remembered still holds."""
-        return replace(self, **cast("dict[str, Any]", fields))
+    def changed(self, **values: Array) -> Block:
+        """The block with another `t`, `y`, `w` or `r`, keeping what is remembered.
+
+        That is sound while the treatment and the outcome are not among a model's covariates.
+        """
+        names = {"t": self.roles.treatment, "y": self.roles.outcome}
+        columns = {**self.columns, **{names[k]: values[k] for k in names if k in values}}
+        return replace(self, columns=columns, w=values.get("w", self.w), r=values.get("r", self.r))
 
     def with_column(self, name: str, values: Array) -> Block:
         """The block with one more column, or other values in one."""
@@ -93,8 +119,9 @@ class Block:
             name: np.concatenate([block.columns[name] for block in blocks])
             for name in blocks[0].columns
         }
-        rest = (np.concatenate([getattr(block, name) for block in blocks]) for name in _ROW_FIELDS)
-        return Block(columns, *rest)  # type: ignore[arg-type]
+        fields = ((block.w, block.r, block.cluster, block.row) for block in blocks)
+        w, r, cluster, row = map(np.concatenate, zip(*fields, strict=True))
+        return Block(columns, w, r, cluster, row, blocks[0].roles)
 
 
 @lru_cache(maxsize=64)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Ints, ones
+from causalgraph.data.block import Array, Block, Ints, Roles, ones
 from causalgraph.data.survey import Cells, complete_rows
 from causalgraph.errors import DataError
 
@@ -55,15 +55,13 @@ class Encoder:
                     "sampling weight is the number of people that a row stands for; correct them."
                 )
             w, keep = w / self.mean_weight, (w > 0 if keep is None else keep & (w > 0))
-        block = Block(
-            {name: values(name, codes) for name, codes in self.codes.items()},
-            values(self.treatment, self.arm_codes) if self.treatment else ones(len(frame)),
-            y,
-            w,
-            r,
-            cluster_keys(cells[self.cluster]) if self.cluster else rows,
-            rows,
-        )
+        columns = {name: values(name, codes) for name, codes in self.codes.items()}
+        if self.treatment:
+            columns[self.treatment] = values(self.treatment, self.arm_codes)
+        if self.outcome:
+            columns[self.outcome] = y
+        cluster = cluster_keys(cells[self.cluster]) if self.cluster else rows
+        block = Block(columns, w, r, cluster, rows, Roles(self.treatment or "", self.outcome or ""))
         return block if keep is None or keep.all() else block.take(keep)
 
 

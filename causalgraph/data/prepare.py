@@ -36,6 +36,9 @@ class Reading:
     missing: str = "error"
     weights: str | None = None
     cluster: str | None = None
+    event: Any = None
+    missing_codes: Mapping[str, Sequence[Any]] | None = None
+    amounts: Sequence[str] = ()
 
 
 def prepare(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Ints, Mask
+from causalgraph.data.block import Array, Block, Floats, Ints, Mask, Roles
 from causalgraph.data.rows import Held, Step, Streamed
 from causalgraph.data.table import streamed_error
 from causalgraph.errors import DataError
@@ -42,6 +42,8 @@ class Sample:
     is_weighted: bool = False
     is_clustered: bool = False
     has_gaps: bool = False  # some outcomes are missing, and their rows are kept
+    notes: tuple[str, ...] = ()  # what was changed in reading the data
+    units: Mapping[str, str] = field(default_factory=dict)  # of columns that have one
     # Between the draws of a check, models keep their first fit here, to start from.
     memory: dict[Any, Any] | None = None
 
@@ -70,6 +72,28 @@ class Sample:
             levels={**self.levels, name: levels} if levels else self.levels,
             centres={name: 0.0, **self.centres},
         )
+
+    def with_roles(self, *, treatment: str | None = None, outcome: str | None = None) -> Sample:
+        """The sample with other columns as its treatment or outcome, and not as covariates.
+
+        A category becomes a treatment with its levels as arms, and a number a dose. The former
+        treatment stays as a category or number column.
+        """
+        roles = Roles(treatment or self.treatment, outcome or self.outcome)
+        levels = {**self.levels, self.treatment: self.arms} if self.arms else self.levels
+        return replace(
+            self.map(lambda block: replace(block, roles=roles, memo={})),
+            treatment=roles.treatment,
+            outcome=roles.outcome,
+            covariates=tuple(name for name in self.covariates if name not in roles),
+            arms=levels.get(roles.treatment, ()),
+            levels=levels,
+            is_binary=self.is_binary if outcome is None else len(levels.get(outcome, ())) == 2,
+        )
+
+    def spare_name(self, name: str) -> str:
+        """A name for a derived column that no column of the sample has."""
+        return self.spare_name(f"{name}'") if name in {*self.centres, *self.levels} else name
 
     def with_rows(self, block: Block) -> Sample:
         """The same columns on other rows, held in memory."""

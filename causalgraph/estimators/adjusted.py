@@ -159,7 +159,7 @@ def adjusted_effect(
         population=whom(fit.sample, task.target, fit.restrictions)
         + whose_rows(sample, request.options),
         comparison=f"{sample.treatment} = {sample.arms[1]} against {sample.arms[0]}",
-        notes=fit.notes + _unmodelled(cast("ArmMethod", request.method), sample),
+        notes=sample.notes + fit.notes + _unmodelled(cast("ArmMethod", request.method), sample),
         caveats=fit.caveats + caveats,
         by_cluster=spread.by_cluster,
     )

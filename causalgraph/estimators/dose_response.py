@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from numbers import Real
@@ -123,6 +123,9 @@ def dose_response(
     *,
     method: Method | str | None = None,
     categorical: Sequence[str] = (),
+    event: Any = None,
+    amounts: Sequence[str] = (),
+    missing_codes: Mapping[str, Sequence[Any]] | None = None,
     missing: str = "error",
     weights: str | None = None,
     cluster: str | None = None,
@@ -147,8 +150,19 @@ def dose_response(
     chosen = method_for("backdoor", method)
     if not isinstance(chosen, ArmMethod) or chosen.default_target() != "ate":
         raise MethodError(f"{chosen!r} gives no means for everyone. Use DoublyRobust.")
-    reading = (None, None, categorical, missing, weights, cluster)
-    options = Options(*reading, level=level, seed=seed)
+    options = Options(
+        None,
+        None,
+        categorical,
+        missing,
+        weights,
+        cluster,
+        event,
+        missing_codes,
+        amounts,
+        level=level,
+        seed=seed,
+    )
     request = Request(estimand, open_source(data), chosen, options)
     named = _named(at)
     sample = _rows(request, chosen, named)

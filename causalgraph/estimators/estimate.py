@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from causalgraph.data.source import open_source
@@ -25,6 +25,9 @@ def estimate(
     treated: Any = None,
     control: Any = None,
     categorical: Sequence[str] = (),
+    event: Any = None,
+    amounts: Sequence[str] = (),
+    missing_codes: Mapping[str, Sequence[Any]] | None = None,
     missing: str = "error",
     weights: str | None = None,
     cluster: str | None = None,
@@ -64,8 +67,22 @@ def estimate(
             + " Weighting and DoublyRobust give 'ato'."
             * (target == "ato")
         )
-    reading = (treated, control, categorical, missing, weights, cluster)
-    options = Options(*reading, target, scale, by, level, seed)
+    options = Options(
+        treated,
+        control,
+        categorical,
+        missing,
+        weights,
+        cluster,
+        event,
+        missing_codes,
+        amounts,
+        target,
+        scale,
+        by,
+        level,
+        seed,
+    )
     request = Request(estimand, open_source(data), chosen, options)
     effect = request.answer() if by is None else with_groups(request, by)
     warn_of(effect.caveats)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from causalgraph.data.prepare import prepare
@@ -30,6 +30,8 @@ def propensity(
     treated: Any = None,
     control: Any = None,
     categorical: Sequence[str] = (),
+    amounts: Sequence[str] = (),
+    missing_codes: Mapping[str, Sequence[Any]] | None = None,
     missing: str = "error",
     weights: str | None = None,
     cluster: str | None = None,
@@ -48,8 +50,19 @@ def propensity(
     if not isinstance(estimand, Estimand) or estimand.strategy != "backdoor":
         raise MethodError("A propensity score needs a backdoor estimand, as identify returns.")
     require_model(model, "propensity")
-    reading = (treated, control, categorical, missing, weights, cluster)
-    options = Options(*reading, level=level, seed=seed)
+    options = Options(
+        treated,
+        control,
+        categorical,
+        missing,
+        weights,
+        cluster,
+        None,
+        missing_codes,
+        amounts,
+        level=level,
+        seed=seed,
+    )
     known = [model] if isinstance(model, str) else []
     source = open_source(data)
     sample = prepare(source, options, estimand.treatment, None, estimand.adjustment, numbers=known)

@@ -109,7 +109,11 @@ def _recalibrated(sample: Sample, score: Fitted) -> Fitted:
 
     def with_odds(block: Block) -> Block:
         logs = np.log(chances(score, block) + floor)
-        return replace(block, columns=dict(zip(names, logs[1:] - logs[0], strict=True)), memo={})
+        return replace(
+            block,
+            columns={**block.columns, **dict(zip(names, logs[1:] - logs[0], strict=True))},
+            memo={},
+        )
 
     odds = replace(sample.map(with_odds), levels={}, centres=dict.fromkeys(names, 0.0))
     (fit,) = fit_glms(odds, Basis.of([(name,) for name in names], odds), [_treatment(sample)])

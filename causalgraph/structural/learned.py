@@ -102,8 +102,7 @@ def _blocks(parents: Parents, coding: Levels) -> Iterator[Block]:
         name: level_codes(name, values, coding[name]) if name in coding else values
         for name, values in parents.columns.items()
     }
-    unit, rows = ones(parents.n), np.arange(parents.n)
-    return Block(columns, unit, unit, unit, unit, rows, rows).split()
+    return Block.of(columns, parents.n).split()
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,7 +35,7 @@ def problem(seed, most):
     for name, width in (widths | dict.fromkeys(exact, 0)).items():
         distances[abs(columns[name][:, None] - columns[name]) > width + 1e-12] = np.inf
     distances[distances > caliper + 1e-10] = np.inf
-    block = Block(columns, *[np.arange(n)] * 6)
+    block = Block.of(columns, n)
     space = Space(x, 1e-10, level, toll).restricted(block, exact, widths, caliper)
     seekers, donors = np.split(rng.permutation(n), [rng.integers(1, n)])
     return space, seekers, donors, int(rng.choice([1, 1, 2, 3])), distances, rng

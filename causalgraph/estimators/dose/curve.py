@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats, ones
+from causalgraph.data.block import Block, Floats, Roles
 from causalgraph.data.sample import Sample
 from causalgraph.models.basis import Basis
 from causalgraph.models.design import Design, rank, whitener
@@ -84,8 +84,7 @@ def spline_basis(sample: Sample, knots: Floats) -> Basis:
 
 def at_doses(name: str, doses: Floats) -> Block:
     """A row for each dose, with no covariates."""
-    unit, rows = ones(len(doses)), np.arange(len(doses))
-    return Block({name: doses}, doses, unit, unit, unit, rows, rows)
+    return Block.of({name: doses}, len(doses), Roles(name))
 
 
 def _knots(ordered: Floats, count: int, size: float) -> Floats:

@@ -156,7 +156,9 @@ class Matched:
         columns = {name: self.block.columns[name] for name in self.method.ruled_columns}
         columns[_SCORE] = np.log(score / (1 - score)).round(9)
         return replace(
-            self.sample.with_rows(replace(self.block, columns=columns, memo={})),
+            self.sample.with_rows(
+                replace(self.block, columns={**self.block.columns, **columns}, memo={})
+            ),
             covariates=tuple(columns),
             centres={**self.sample.centres, _SCORE: float(columns[_SCORE].mean())},
         )

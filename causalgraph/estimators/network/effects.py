@@ -172,9 +172,10 @@ def _spillover_within(
     low, spare = (float(f"{least * min(1, each / _RARE):.1g}") for each in (share, 1 - share))
     is_open = is_known & (low - _SLACK <= chance) & (chance <= 1 - spare + _SLACK)
 
-    sample = rows.with_column(rows.treatment, lambda block: block.t, rows.arms)
-    sample = sample.map(lambda block: block.changed(t=around.of(block, exposed).astype(int)))
-    sample = replace(sample, treatment=EXPOSED, arms=(False, True))
+    sample = rows.with_column(EXPOSED, lambda b: around.of(b, exposed).astype(int), (False, True))
+    sample = replace(
+        sample.with_roles(treatment=EXPOSED), covariates=(*rows.covariates, rows.treatment)
+    )
     sample = sample.where(lambda block: around.of(block, is_open))
     if sample.counts.min() < LEAST_ROWS:
         raise OverlapError(
