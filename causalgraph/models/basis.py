@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -30,6 +30,13 @@ class Jump(NamedTuple):
     is_step: bool
 
 
+class Learned(NamedTuple):
+    """A feature that another model computes from the covariates, such as its prediction."""
+
+    name: str
+    values: Callable[[Block], Floats]
+
+
 @dataclass(frozen=True, eq=False)
 class Basis:
     """An intercept, `features`, the bends of each column with `knots`, and `wide` categories.
@@ -47,6 +54,7 @@ class Basis:
     # In a product a column is held within these, lest one far value be squared and extrapolated.
     fences: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     centres_products: bool = True
+    learned: tuple[Learned, ...] = ()
 
     @staticmethod
     def of(terms: Sequence[Term], sample: Sample) -> Basis:
@@ -79,13 +87,13 @@ class Basis:
 
     def widened(self, coef: Floats, count: int) -> Floats:
         """Coefficients for this basis `plus` so many features, that predict the same."""
-        return np.insert(coef, [1 + len(self.features)] * count, 0.0, axis=1)
+        return np.insert(coef, np.full(count, 1 + len(self.features)), 0.0, axis=1)
 
     @cached_property
     def width(self) -> int:
         """The number of features, with the intercept."""
         bends = sum(len(knots) - 2 for knots in self.knots.values())
-        return 1 + len(self.features) + bends + sum(self.wide.values())
+        return 1 + len(self.features) + bends + len(self.learned) + sum(self.wide.values())
 
     def design(self, block: Block) -> Design:
         """The design matrix of a block."""
@@ -111,7 +119,14 @@ class Basis:
         ]
         levels = [feature for name in self.wide for feature in features_of((name,), sample)]
         plain, wide = ([(name_of(f), f) for f in each] for each in (self.features, levels))
-        return [("Intercept", ()), *plain, *bends, *wide]
+        learned = [(each.name, ((each.name, 1),)) for each in self.learned]
+        return [("Intercept", ()), *plain, *bends, *learned, *wide]
+
+    def describe(self) -> str:
+        """The terms in words."""
+        names = ["*".join(term) for term in self.terms]
+        names = [f"spline({name})" if name in self.knots else name for name in names]
+        return ", ".join([*names, *(each.name for each in self.learned)]) or "a constant"
 
     def expansion(self, feature: Feature) -> Iterator[tuple[Feature, float]]:
         """A feature as a sum of multiples of features in the user's own, uncentred units."""
@@ -170,6 +185,9 @@ class Basis:
             above *= above * above
             np.matmul(mix, above, out=dense[at : at + len(mix)])
             at += len(mix)
+        for each in self.learned:
+            dense[at] = each.values(block)
+            at += 1
         wide = []
         for name, count in self.wide.items():
             wide.append((slice(at, at + count), block.columns[name]))

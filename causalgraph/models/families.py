@@ -32,6 +32,10 @@ class Family:
         """The predictions."""
         return eta
 
+    def link(self, predicted: Floats) -> Floats:
+        """The linear predictors that give these predictions."""
+        return predicted
+
     def loss(self, eta: Floats, predicted: Floats, y: Floats) -> Floats:
         """Each row's part of what is minimised."""
         return (y[0] - eta[0]) ** 2 / 2  # type: ignore[no-any-return]
@@ -58,6 +62,10 @@ class Logistic(Family):
 
     def predict(self, eta: Floats) -> Floats:
         return 1 / (1 + np.exp(np.minimum(-eta, _LARGEST_EXPONENT)))  # type: ignore[no-any-return]
+
+    def link(self, predicted: Floats) -> Floats:
+        # The floor keeps a learner's chances of exactly 0 and 1 finite.
+        return np.log((predicted + 1e-3) / (1 - predicted.sum(axis=0) + 1e-3))  # type: ignore[no-any-return]
 
     def loss(self, eta: Floats, predicted: Floats, y: Floats) -> Floats:
         log_chance = np.log(predicted[0]) + np.minimum(eta[0] + _LARGEST_EXPONENT, 0)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError
+from causalgraph.models.basis import Basis, Learned
 from causalgraph.models.crossfit import DEFAULT_FOLDS, cross_fit, fit_learner, is_learner
 from causalgraph.models.families import Family, Logistic
 from causalgraph.models.fitted import Fitted, HeldAt, Response, Rows
-from causalgraph.models.model import Model
+from causalgraph.models.model import Frozen, Model
 from causalgraph.models.plain import Linear, Logit
 
 # A built-in model or a scikit-learn estimator; for a propensity, also a column of known scores.
@@ -66,18 +69,42 @@ def fit_models(
     if not sample.covariates:
         model = Linear() if type(responses[0].family) is Family else Logit()
         folds = None
+    fits: list[Fitted]
+    if isinstance(model, Frozen) or (folds is None and isinstance(model, Model)):
+        fits = [*model.fit(sample, responses, focus)]
+    else:
+        fits = _cross_fitted(model, sample, responses, focus, folds or DEFAULT_FOLDS, seed)
+    return [HeldAt(fits[0], held_at[0], value) for value in held_at[1]] if held_at else fits
 
-    def fit(rows: Sample) -> list[Fitted]:
-        fits: list[Fitted] = (
-            [*model.fit(rows, responses, focus)]
-            if isinstance(model, Model)
-            else [fit_learner(model, rows, response, seed) for response in responses]
-        )
-        return [HeldAt(fits[0], held_at[0], value) for value in held_at[1]] if held_at else fits
 
-    if folds is None and isinstance(model, Model):
-        return fit(sample)
-    return cross_fit(sample, fit, folds or DEFAULT_FOLDS, seed)
+def _cross_fitted(
+    model: AnyModel,
+    sample: Sample,
+    responses: Sequence[Response],
+    focus: Rows | None,
+    folds: int,
+    seed: int,
+) -> list[Fitted]:
+    def fit(rows: Sample) -> Sequence[Fitted]:
+        if isinstance(model, Model):
+            return model.fit(rows, responses, focus)
+        return [fit_learner(model, rows, response, seed) for response in responses]
+
+    fits = list(zip(cross_fit(sample, fit, folds, seed), responses, strict=True))
+    learned = [
+        Learned(f"the prediction of {response.name}", partial(_link, fit, response.family, i))
+        for fit, response in fits
+        for i in range(response.family.predictors)
+    ]
+    # A refit with another treatment needs a coefficient that can undo the learned effect.
+    terms = [(name,) for name in sample.covariates if name == sample.treatment]
+    basis = replace(Basis.of(terms, sample), learned=tuple(learned))
+    refit = Frozen(model, basis, sample.covariates)
+    return [replace(fit, response=r, terms=in_words(model), refit=refit) for fit, r in fits]
+
+
+def _link(fit: Fitted, family: Family, predictor: int, block: Block) -> Floats:
+    return family.link(fit.predict(block))[predictor]  # type: ignore[no-any-return]
 
 
 def in_words(model: AnyModel) -> str:

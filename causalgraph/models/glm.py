@@ -6,19 +6,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations_with_replacement
+from typing import Any
 
 import numpy as np
 
 from causalgraph.data.block import Block, Floats, Ints
+from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError
 from causalgraph.models.basis import Basis
 from causalgraph.models.design import Design
 from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Fitted, Response
+from causalgraph.models.fitted import Fitted, Given, Response, Summary, summarise
 
 Moments = tuple[float, Floats, Floats | None]
 
 _ROWS_PER_FEATURE_WITHOUT_LEVERAGE = 200
+_MOST_LEVERAGE = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,7 @@ class Glm(Fitted):
     inverse: Floats = field(default_factory=lambda: np.empty((0, 0)))
     rank: int = 0
     is_separated: bool = False  # its minimum is at infinity, so it is no start for another fit
+    refit: Any = None  # what `frozen` gives
 
     def predict(self, block: Block) -> Floats:
         family = self.response.family
@@ -60,11 +64,27 @@ class Glm(Fitted):
 
         return of
 
-    def inflation(self, block: Block) -> Floats:
-        if not self._is_corrected:
-            return super().inflation(block)
-        leverage = (self._reach(block) * self.curvature(block)).sum(axis=0)
-        return (1 - np.minimum(leverage, 0.8)) ** -0.5  # type: ignore[no-any-return]
+    def leverage(self, block: Block) -> Floats:
+        return self._hat(block) if self._is_corrected else super().leverage(block)
+
+    def _hat(self, block: Block) -> Floats:
+        hat = (self._reach(block) * self.curvature(block)).sum(axis=0)
+        return np.minimum(hat, _MOST_LEVERAGE)  # type: ignore[no-any-return]
+
+    def held_out(self) -> Fitted:
+        """The one-step approximation to leaving each row out (Pregibon 1981)."""
+
+        def left_out(block: Block) -> Floats:
+            moved = self._reach(block) * self.residual(block) / (1 - self._hat(block))
+            return self.response.family.predict(self.basis.design(block).times(self.coef) - moved)
+
+        return Given(left_out)
+
+    def frozen(self) -> Any:
+        return self.refit
+
+    def summary(self, sample: Sample) -> Summary:
+        return summarise(self, self.response, self.basis.describe(), sample)
 
     def self_influence(self, block: Block, derivative: Callable[[], Floats]) -> Floats | float:
         if not self._is_corrected:
@@ -109,8 +129,7 @@ class Glm(Fitted):
 
     def weight(self, block: Block) -> Floats:
         """Each row's weight in the fit."""
-        weight, rows = self.response.weight(block), self.response.rows
-        return weight if rows is None else weight * rows(block)
+        return self.response.weight_in_fit(block)
 
     @cached_property
     def deviance(self) -> float:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 from causalgraph.data.sample import Sample
+from causalgraph.models.basis import Basis
 from causalgraph.models.families import Family
 from causalgraph.models.fitted import Response, Rows
 from causalgraph.models.glm import Glm
-from causalgraph.models.newton import PSEUDO_ROWS, fit_glms
+from causalgraph.models.newton import PSEUDO_ROWS, REFIT_TOLERANCE, fit_glms
+from causalgraph.models.terms import features_of
 
 
 def steadying(sample: Sample) -> float:
     """The pseudo-rows for a fit that others will start from: one at infinity is a poor start."""
-    return PSEUDO_ROWS if sample.memory is not None or sample.pilot.n < sample.n else 0.0
+    return PSEUDO_ROWS if sample.pilot.n < sample.n else 0.0
 
 
 @dataclass(frozen=True)
@@ -44,19 +46,66 @@ class Model:
         self, sample: Sample, responses: Sequence[Response], focus: Rows | None = None
     ) -> list[Glm]:
         """Fit each response on the same terms, which suit the `focus` rows best."""
-        key = (self, sample.covariates, *((each.name, each.family) for each in responses))
-        memory = {} if sample.memory is None else sample.memory
-        fits: list[Glm] = memory.get(key) or self.draft(sample, responses, focus)
+        fits = self.draft(sample, responses, focus)
         pseudo_rows = steadying(sample) if self.is_flexible else 0.0
-        if key in memory or fits[0].sample_rows != sample.n or (fits[0].shrink and not pseudo_rows):
+        if fits[0].sample_rows != sample.n or (fits[0].shrink and not pseudo_rows):
+            starts = [fit.coef for fit in fits]
             fits = fit_glms(
                 sample,
                 fits[0].basis,
                 responses,
-                [fit.coef for fit in fits],
+                starts,
                 pseudo_rows=pseudo_rows,
                 corrects=self.is_flexible,
-                like=memory.get(key, ()),
             )
-        memory.setdefault(key, fits)
-        return fits
+        refit = Frozen(self, fits[0].basis, sample.covariates, tuple(fits))
+        return [replace(fit, refit=refit) for fit in fits]
+
+
+@dataclass(frozen=True, eq=False)
+class Frozen(Model):
+    """The terms that a fit chose, for quick refits on similar rows.
+
+    A covariate that the first sample lacked enters linearly. The terms of a cross-fitted learner
+    are its held-out predictions, so a refit estimates only their coefficients.
+    """
+
+    source: Any  # the model or learner that chose the terms
+    basis: Basis
+    covariates: tuple[str, ...]
+    starts: tuple[Glm, ...] = ()
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @property
+    def is_flexible(self) -> bool:  # type: ignore[override]
+        return not isinstance(self.source, Model) or self.source.is_flexible
+
+    def describe(self) -> str:
+        return f"a regression on {self.basis.describe()}"
+
+    def family(self, natural: Family, role: str) -> Family:
+        return self.source.family(natural, role) if isinstance(self.source, Model) else natural
+
+    def fit(
+        self, sample: Sample, responses: Sequence[Response], focus: Rows | None = None
+    ) -> list[Glm]:
+        extra = [(name,) for name in sample.covariates if name not in self.covariates]
+        added = [feature for term in extra for feature in features_of(term, sample)]
+        basis = self.basis
+        if added:
+            basis = replace(basis.plus(added), centres={**sample.centres, **basis.centres})
+        known = {(f.response.name, f.response.family): f for f in self.starts if not f.is_separated}
+        like = [known[key] for each in responses if (key := (each.name, each.family)) in known]
+        is_warm = len(like) == len(responses)
+        fits = fit_glms(
+            sample,
+            basis,
+            responses,
+            [self.basis.widened(fit.coef, len(added)) for fit in like] if is_warm else None,
+            pseudo_rows=PSEUDO_ROWS if self.is_flexible else 0.0,
+            corrects=self.is_flexible,
+            like=like if is_warm and not added else (),
+            tolerance=REFIT_TOLERANCE,
+        )
+        return [replace(fit, refit=self) for fit in fits]

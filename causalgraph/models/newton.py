@@ -20,7 +20,7 @@ PSEUDO_ROWS = 0.1  # enough to keep coefficients finite; too little to hide a la
 _MOST_STEPS = 100
 # On the mean squared change of the linear predictor in the last step; what is left is its square.
 _TOLERANCE = 1e-10
-_DRAW_TOLERANCE = 1e-4
+REFIT_TOLERANCE = 1e-4
 
 
 class NotConverged(MethodError):
@@ -36,6 +36,7 @@ def fit_glms(
     pseudo_rows: float = 0.0,
     corrects: bool = False,
     like: Sequence[Glm] = (),
+    tolerance: float = _TOLERANCE,
 ) -> list[Glm]:
     """Fit several responses on one basis, in shared passes.
 
@@ -43,7 +44,6 @@ def fit_glms(
     keep its coefficients finite where the classes can be told apart perfectly. `like` holds fits
     on much the same rows, whose Hessians serve a check's draws in place of their own.
     """
-    tolerance = _TOLERANCE if sample.memory is None else _DRAW_TOLERANCE
     searches = []
     for i, (rows, weight, sums) in enumerate(sample.sum(lambda b: _totals(responses, b))):
         response = responses[i]
