@@ -1,4 +1,3 @@
-from .data.files import File as File
 from .errors import CausalGraphError as CausalGraphError
 from .errors import CausalGraphWarning as CausalGraphWarning
 from .errors import DataError as DataError
@@ -32,6 +31,7 @@ from .identification import Estimand as Estimand
 from .identification import Panel as Panel
 from .identification import adjustment_sets as adjustment_sets
 from .identification import identify as identify
+from .io import File as File
 from .models import Linear as Linear
 from .models import Logit as Logit
 from .models import Spline as Spline

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Array, Block, Ints, Roles, ones
-from causalgraph.data.survey import Cells, complete_rows
+from causalgraph.data.schema import Cells, complete_rows
 from causalgraph.errors import DataError
 
 Reader = Callable[[pd.DataFrame], Mapping[str, Cells]]

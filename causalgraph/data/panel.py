@@ -13,8 +13,8 @@ from causalgraph.data.block import Array, Block, Floats, Ints, Mask
 from causalgraph.data.periods import moments
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
+from causalgraph.data.schema import Cells, Tally, in_order, refuse_gaps
 from causalgraph.data.source import Source, open_source
-from causalgraph.data.survey import Cells, Tally, in_order, refuse_gaps
 from causalgraph.errors import DataError, listing
 
 NEVER = 2**31 - 1  # the start of a unit that is never seen treated

@@ -14,8 +14,8 @@ from causalgraph.data.block import Ints
 from causalgraph.data.encoding import Encoder, Reader
 from causalgraph.data.rows import Held, Streamed
 from causalgraph.data.sample import Sample
+from causalgraph.data.schema import MOST_LEVELS, Cells, Tally, complete_rows, in_order, refuse_gaps
 from causalgraph.data.source import Source
-from causalgraph.data.survey import MOST_LEVELS, Cells, Tally, complete_rows, in_order, refuse_gaps
 from causalgraph.data.table import Table
 from causalgraph.data.treatment import choose_arms, yes_or_no
 from causalgraph.errors import DataError

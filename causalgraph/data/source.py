@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import pandas as pd
 
 from causalgraph.data.block import Mask
-from causalgraph.data.files import File, is_parquet, parquet_files, read_table
-from causalgraph.data.files.names import Wanted
 from causalgraph.data.streams import dask_table, is_large, parquet_table
 from causalgraph.data.table import Table, present
 from causalgraph.errors import DataError
+from causalgraph.io import File, is_parquet, parquet_files, read_table
+from causalgraph.io.names import Wanted
 
 Names = Sequence[str]
 
@@ -25,6 +25,9 @@ class Source(Protocol):
 
     def table(self, columns: Names, optional: Names = (), identifiers: Names = ()) -> Table:
         """These columns, and the optional ones that exist. `identifiers` are never tidied."""
+
+    def narrowed(self, columns: Names) -> Source:
+        """A source that holds only those of the named columns that exist."""
 
 
 def open_source(data: object) -> Source:
@@ -71,6 +74,9 @@ class Subgroup:
     def table(self, columns: Names, optional: Names = (), identifiers: Names = ()) -> Table:
         return self.source.table([*columns, self.column], optional, identifiers).where(self.keep)
 
+    def narrowed(self, columns: Names) -> Source:
+        return replace(self, source=self.source.narrowed([*columns, self.column]))
+
 
 @dataclass(frozen=True, eq=False)
 class _Frame:
@@ -87,6 +93,11 @@ class _Frame:
         )
         return Table.of(frame, chosen, is_shared=True)
 
+    def narrowed(self, columns: Names) -> Source:
+        if isinstance(self.data, pd.DataFrame):
+            return _Frame(self.data.loc[:, self.data.columns.isin(columns)])
+        return _Frame(self.data.select(present(self.data.column_names, (), columns)))
+
 
 @dataclass(frozen=True, eq=False)
 class _Dask:
@@ -94,6 +105,9 @@ class _Dask:
 
     def table(self, columns: Names, optional: Names = (), identifiers: Names = ()) -> Table:
         return dask_table(self.data, present(list(self.data.columns), columns, optional))
+
+    def narrowed(self, columns: Names) -> Source:
+        return _Dask(self.data[present(list(self.data.columns), (), columns)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +131,9 @@ class _File:
             self.read.update({key: frame.get(name) for name, key in keys.items()})
         found = {name: self.read[key] for name, key in keys.items() if self.read[key] is not None}
         return Table.of(pd.DataFrame(found, copy=False), list(found))
+
+    def narrowed(self, columns: Names) -> Source:
+        return replace(self, read={k: v for k, v in self.read.items() if k[0] in columns})
 
     def _require_unchanged(self) -> None:
         if _stamp(self.file) != self.stamp:

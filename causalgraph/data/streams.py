@@ -14,14 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from causalgraph.data.block import Ints
-from causalgraph.data.files import File, is_parquet
-from causalgraph.data.files.columns import Stored
-from causalgraph.data.files.names import Wanted
-from causalgraph.data.files.parquet import BATCH_ROWS, batches, row_counts
 from causalgraph.data.sums import total
 from causalgraph.data.table import Table
 from causalgraph.display.progress import progress
 from causalgraph.errors import DataError
+from causalgraph.io import File, is_parquet
+from causalgraph.io.columns import Stored
+from causalgraph.io.names import Wanted
+from causalgraph.io.parquet import BATCH_ROWS, batches, row_counts
 
 Part = Callable[[pd.DataFrame, Ints], Any]
 

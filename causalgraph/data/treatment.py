@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from causalgraph.data.survey import Tally, in_order
+from causalgraph.data.schema import Tally, in_order
 from causalgraph.errors import DataError, listing, suggestion
 
 MOST_ARMS = 30

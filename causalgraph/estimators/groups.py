@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.prepare import survey
+from causalgraph.data.schema import Cells, in_order, refuse_gaps
 from causalgraph.data.source import Subgroup
-from causalgraph.data.survey import Cells, in_order, refuse_gaps
 from causalgraph.display.progress import progress
 from causalgraph.errors import CausalGraphError, DataError, MethodError
 from causalgraph.estimators.effect import Effect

@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.random import Generator
 
 from causalgraph.data.block import Array, Floats, Ints, Mask
-from causalgraph.data.survey import Cells, in_order
+from causalgraph.data.schema import Cells, in_order
 from causalgraph.errors import DataError, MethodError, listing, suggestion
 from causalgraph.estimators.request import FrozenDict
 from causalgraph.graph import Graph

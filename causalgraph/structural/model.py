@@ -13,8 +13,8 @@ from pandas.api.types import is_list_like, is_scalar
 
 from causalgraph.data.block import Array
 from causalgraph.data.prepare import survey
+from causalgraph.data.schema import refuse_gaps
 from causalgraph.data.source import open_source
-from causalgraph.data.survey import refuse_gaps
 from causalgraph.data.table import Table, present
 from causalgraph.display.progress import progress
 from causalgraph.display.text import Printable

@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
-from causalgraph.data.files import File, parquet_files
-from causalgraph.data.files.file import reading
+from causalgraph.io import File, parquet_files
+from causalgraph.io.file import reading
 from causalgraph.study.keys import built, named
 from causalgraph.study.paths import locate
 

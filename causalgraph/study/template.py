@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from causalgraph.data.files import read_table
 from causalgraph.data.treatment import yes_or_no
 from causalgraph.errors import listing
 from causalgraph.estimators.methods import DEFAULT_METHODS
+from causalgraph.io import read_table
 from causalgraph.reporting.saving import save
 from causalgraph.study.inputs import data_file
 from causalgraph.study.keys import Table, shown

@@ -8,7 +8,7 @@ import pytest
 import causalgraph as cg
 from benchmarks.networks import DIRECT, ESTIMAND, SPILLOVER, study
 from benchmarks.studies import estimand_for
-from causalgraph.data.ties import Ties
+from causalgraph.data.edges import Ties
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.OverlapWarning")
 

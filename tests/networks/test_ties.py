@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 import causalgraph as cg
+from causalgraph.data.edges import Ties, read_units
 from causalgraph.data.source import open_source
-from causalgraph.data.ties import Ties, read_units
 
 UNITS = pd.Index([30, 10, 20, 40], name="id")
 PAIRS = [(10, 20), (20, 30)]

@@ -11,8 +11,8 @@ import pandas as pd
 from causalgraph.data.block import Floats
 from causalgraph.data.prepare import prepare, require_numbers, survey
 from causalgraph.data.sample import Sample
+from causalgraph.data.schema import Cells
 from causalgraph.data.source import open_source
-from causalgraph.data.survey import Cells
 from causalgraph.errors import DataError
 from causalgraph.estimators.discontinuity.bandwidth import SIDE_NAMES
 from causalgraph.estimators.discontinuity.sides import Sides, sides_of

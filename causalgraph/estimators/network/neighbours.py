@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Array, Block, Floats, Ints
+from causalgraph.data.edges import positions, read_units
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import Source, Subgroup
-from causalgraph.data.ties import positions, read_units
 from causalgraph.diagnostics.targets import TARGETS, chances
 from causalgraph.errors import MethodError
 from causalgraph.estimators.armfit import Task

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from causalgraph.data.ties import Ties
+from causalgraph.data.edges import Ties
 from causalgraph.errors import MethodError, listing
 from causalgraph.estimators.network.effects import TiedEffect, network_effect
 from causalgraph.estimators.request import Request

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.survey import Cells, complete_rows
+from causalgraph.data.schema import Cells, complete_rows
 from causalgraph.diagnostics.targets import TARGETS, chances
 from causalgraph.display.progress import progress
 from causalgraph.display.text import number

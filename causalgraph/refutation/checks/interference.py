@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Block, Floats
+from causalgraph.data.edges import Ties
 from causalgraph.data.sample import Sample
-from causalgraph.data.ties import Ties
 from causalgraph.display.text import p_is
 from causalgraph.estimators.adjusted import AdjustedEffect
 from causalgraph.estimators.augmented import with_treatment

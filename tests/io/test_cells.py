@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
 
-from causalgraph.data.files import File, read_table
 from causalgraph.errors import DataError
+from causalgraph.io import File, read_table
 
 
 @pytest.fixture

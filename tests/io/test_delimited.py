@@ -2,9 +2,9 @@ import gzip
 
 import pytest
 
-from causalgraph.data.files import File, column_names, read_table
-from causalgraph.data.files.names import Wanted
 from causalgraph.errors import DataError
+from causalgraph.io import File, column_names, read_table
+from causalgraph.io.names import Wanted
 
 CLEAN = "city,t,y\nSão Paulo,Yes,1.5\nMálaga,No,-20.25\nSão Paulo,Yes,3\n"
 EXPECTED = {

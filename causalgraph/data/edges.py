@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Ints
-from causalgraph.data.files import File, column_names, read_table
 from causalgraph.data.source import Source
 from causalgraph.errors import DataError, listing
+from causalgraph.io import File, column_names, read_table
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -4,8 +4,8 @@ import pandas as pd
 import pyreadstat
 import pytest
 
-from causalgraph.data.files import File, column_names, parquet_files, read_table
 from causalgraph.errors import DataError
+from causalgraph.io import File, column_names, parquet_files, read_table
 
 FRAME = pd.DataFrame(
     {
