@@ -25,6 +25,8 @@ def save(texts: Mapping[Path, str], overwrite: bool = True) -> None:
                 if not overwrite:
                     path.touch(exist_ok=False)
                     undo.callback(_remove, path)
+                if path.is_dir():
+                    raise OSError(errno.EISDIR, "It is a folder")
                 if path.exists() and not path.is_file():  # a device or a pipe cannot be replaced
                     path.write_bytes(content)
                 else:
