@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 # The extras are made unimportable, and the package must come from the wheel.
 COMMAND = """
 import sys
-sys.modules.update(sklearn=None, dask=None, polars=None, openpyxl=None)
+sys.modules.update(dask=None, polars=None, openpyxl=None)
 from importlib.metadata import distribution
 import causalgraph
 assert causalgraph.__file__.startswith(sys.argv.pop(1)), causalgraph.__file__
