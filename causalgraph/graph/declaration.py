@@ -1,8 +1,12 @@
-"""What a source declares, gathered as it is read: the meaning of attributes, and the limits."""
+"""A graph's nodes, edges, marks and positions, which every format is read into and written from.
+
+The meaning of attributes and the limits of size are here, so that they hold for every format.
+"""
 
 import math
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import lru_cache
 from itertools import product
@@ -24,7 +28,8 @@ _SHORT = {mark[0]: mark for mark in MARKS} | {
     "target": "outcome",
 }
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_ARROW_BY_DIR = {"forward": "->", "back": "<-", "both": "<->"}
+# The ends of an edge, (tail, head), at which Graphviz draws a shape for each value of `dir`.
+_ENDS = {"forward": (0, 1), "back": (1, 0), "both": (1, 1), "none": (0, 0)}
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 
 Attributes = Mapping[str, object]  # a bare mark, as in `[latent]`, has the value None
@@ -39,17 +44,16 @@ def check_limit(count: int, limit: int, what: str) -> None:
         )
 
 
+@dataclass
 class Declaration:
-    """Nodes, edges, marks and positions, not yet checked for cycles."""
+    """Nodes, edges, marks and positions (with y pointing down), not yet checked for cycles."""
 
-    def __init__(self) -> None:
-        self.nodes: set[str] = set()
-        self.edges: set[tuple[str, str]] = set()
-        self.bidirected: set[tuple[str, str]] = set()
-        self.marks: dict[str, set[str]] = {mark: set() for mark in MARKS}
-        self.positions: dict[str, tuple[float, float]] = {}
-        self.y_points_up = True  # as in DOT and networkx; positions are kept in dagitty's way
-        self._edges_written = 0
+    nodes: set[str] = field(default_factory=set)
+    edges: set[tuple[str, str]] = field(default_factory=set)
+    bidirected: set[tuple[str, str]] = field(default_factory=set)
+    marks: dict[str, set[str]] = field(default_factory=lambda: {mark: set() for mark in MARKS})
+    positions: dict[str, tuple[float, float]] = field(default_factory=dict)
+    edges_written: int = 0
 
     def add_node(self, name: str) -> None:
         if not name.strip() or _UNWRITABLE.search(name):
@@ -57,12 +61,15 @@ class Declaration:
         self.nodes.add(name)
         check_limit(len(self.nodes), MAX_NODES, "nodes")
 
-    def describe(self, name: str, attributes: Attributes) -> None:
+    def describe(self, name: str, attributes: Attributes, y_up: bool = True) -> None:
         """Take a node's marks and position from its attributes, and pass over mere style."""
         for key, value in attributes.items():
             key = str(key).lower()
+            if isinstance(value, str) and not value:  # how Graphviz unsets an attribute
+                continue
             if key == "pos":
-                self._place(name, value)
+                x, y = _position(name, value)
+                self.positions[name] = (x, 0.0 - y if y_up else y)
             elif mark := _mark(key, bare=value is None):
                 truth = True if value is None else _TRUTH.get(str(value).strip().lower())
                 if truth is None:
@@ -72,15 +79,22 @@ class Declaration:
                 else:
                     self.marks[mark].discard(name)
 
-    def link(
-        self, left: Collection[str], arrow: str, right: Collection[str], attributes: Attributes
-    ) -> None:
+    def attributes(self, name: str, y_up: bool = True) -> dict[str, object]:
+        """A node's marks and position, as `describe` takes them."""
+        found: dict[str, object] = {mark: True for mark in MARKS if name in self.marks[mark]}
+        if name in self.positions:
+            x, y = self.positions[name]
+            found["pos"] = f"{x},{0.0 - y if y_up else y}"
+        return found
+
+    def count_edges(self, count: int) -> None:
+        """Count edges towards the limit, before the work of making them."""
+        self.edges_written += count
+        check_limit(self.edges_written, MAX_EDGES, "edges")
+
+    def link(self, left: Collection[str], arrow: str, right: Collection[str]) -> None:
         """Join every node on the left to every node on the right."""
-        if arrow == "->" and "dir" in attributes:
-            direction = str(attributes["dir"]).strip('"').lower()
-            arrow = _ARROW_BY_DIR.get(direction, f"dir={direction}")
-        self._edges_written += len(left) * len(right)
-        check_limit(self._edges_written, MAX_EDGES, "edges")
+        self.count_edges(len(left) * len(right))
         if arrow == "->":
             self.edges.update(product(left, right))
         elif arrow == "<-":
@@ -91,19 +105,51 @@ class Declaration:
             self.bidirected.update((min(p), max(p)) for p in product(left, right) if p[0] != p[1])
         else:
             raise GraphError(
-                f"An edge with {arrow!r} is undirected. Write a -> b for a cause, "
+                f"An edge with {arrow!r} is undirected, or partly so. Write a -> b for a cause, "
                 "or a <-> b for a hidden common cause."
             )
 
-    def _place(self, name: str, position: object) -> None:
-        parts = position.strip('"!').split(",") if isinstance(position, str) else position
-        try:
-            x, y, *_ = map(float, parts)  # type: ignore[call-overload]
-        except (TypeError, ValueError):
-            x = y = math.nan
-        if not math.isfinite(x + y):
-            raise GraphError(f'The position of {name!r} must be two numbers, as in pos="1,2".')
-        self.positions[name] = (x, 0.0 - y if self.y_points_up else y)
+
+def drawn_arrow(attributes: Attributes) -> str:
+    """The arrow that Graphviz draws for `a -> b` with these attributes: ->, <- or <->."""
+    if "dir" not in attributes and "arrowhead" not in attributes:
+        return "->"
+    direction, *shapes = (
+        str(attributes.get(key, "")).strip('"') or default
+        for key, default in [("dir", "forward"), ("arrowtail", "normal"), ("arrowhead", "normal")]
+    )
+    if direction not in _ENDS or any(s != "none" == s.lower() for s in shapes):
+        raise GraphError(
+            f"Graphviz ignores an arrow written dir={direction}, arrowtail={shapes[0]}, "
+            f"arrowhead={shapes[1]}. Write them in lower case, with dir as forward, back or both."
+        )
+    tail, head = (
+        drawn and shape.replace("none", "")
+        for drawn, shape in zip(_ENDS[direction], shapes, strict=True)
+    )
+    if not (tail or head):
+        raise GraphError(
+            "An edge with no arrowhead is undirected. Write a -> b for a cause, "
+            "or a -> b [dir=both] for a hidden common cause."
+        )
+    # A circle at one end is a partial ancestral graph's "unknown", and not an arrowhead.
+    if tail and head and (other := re.search("dot|tee|box|diamond", f"{tail} {head}")):
+        raise GraphError(
+            f"An edge with dir=both and a {other[0]} at one end is ambiguous. Set that end to "
+            "none for a cause, or to normal for a hidden common cause."
+        )
+    return "<->" if tail and head else "->" if head else "<-"
+
+
+def _position(name: str, position: object) -> tuple[float, float]:
+    parts = position.strip('"!').split(",") if isinstance(position, str) else position
+    try:
+        x, y, *_ = map(float, parts)  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        x = y = math.nan
+    if not math.isfinite(x + y):
+        raise GraphError(f'The position of {name!r} must be two numbers, as in pos="1,2".')
+    return x, y
 
 
 @lru_cache(maxsize=256)

@@ -11,9 +11,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from causalgraph.errors import GraphError, listing, suggestion
-from causalgraph.graph import writing
+from causalgraph.graph import dot, formats
 from causalgraph.graph.dag import UNNAMED, Dag
-from causalgraph.graph.sources import declare, from_file
+from causalgraph.graph.declaration import Declaration
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -25,10 +25,11 @@ Implication = tuple[str, str, tuple[str, ...]]
 
 @dataclass(frozen=True, init=False, repr=False)
 class Graph:
-    """A causal DAG, from DOT, dagitty text, bare edges, pairs, networkx or pydot.
+    """A causal DAG, from DOT, dagitty text, bare edges, GML, pairs, networkx or pydot.
 
-    `latent` names the unmeasured nodes, and `a <-> b` is a hidden common cause. Graphs with the
-    same nodes, edges and marks are equal, wherever they are drawn.
+    `latent` names the unmeasured nodes, and `selected` those on which the sample was selected.
+    `a <-> b` is a hidden common cause. Graphs with the same nodes, edges and marks are equal,
+    wherever they are drawn.
 
     >>> graph = cg.Graph("{age sex} -> {quit weight}; quit -> weight")
     >>> graph.parents("quit")
@@ -45,8 +46,8 @@ class Graph:
     measured: frozenset[str] = field(compare=False)
     dag: Dag = field(compare=False)
 
-    def __init__(self, source: Any, latent: Names = ()) -> None:
-        declared = declare(source.to_dagitty() if isinstance(source, Graph) else source)
+    def __init__(self, source: Any, latent: Names = (), selected: Names = ()) -> None:
+        declared = formats.declare(source._declaration() if isinstance(source, Graph) else source)
         if not declared.nodes:
             raise GraphError("The graph is empty. Declare its edges, as in 'age -> weight'.")
         nodes, edges, bidirected = (
@@ -56,6 +57,7 @@ class Graph:
         vars(self).update(dag=Dag.of(nodes, edges, bidirected))  # type: ignore[arg-type]
         self.dag.order()
         declared.marks["latent"] |= self.select(latent)
+        declared.marks["selected"] |= self.select(selected)
         vars(self).update(
             marks=MappingProxyType({k: tuple(sorted(v)) for k, v in declared.marks.items()}),
             positions=MappingProxyType(declared.positions),
@@ -64,13 +66,19 @@ class Graph:
 
     @classmethod
     def read(
-        cls, path: str | PathLike[str], latent: Names = (), encoding: str | None = None
+        cls,
+        path: str | PathLike[str],
+        latent: Names = (),
+        encoding: str | None = None,
+        selected: Names = (),
     ) -> Graph:
         """The graph in a file of DOT, dagitty text, bare edges, GML or GraphML."""
         if not isinstance(path, str | PathLike):
             raise GraphError(f"Graph.read takes a path, not {path!r}. For a graph, use Graph().")
         try:
-            return cls(from_file(Path(os.path.expanduser(path)), encoding), latent)
+            return cls(
+                formats.from_file(Path(os.path.expanduser(path)), encoding), latent, selected
+            )
         except GraphError as error:
             raise GraphError(f"{path}: {error}") from None
 
@@ -151,15 +159,15 @@ class Graph:
 
     def to_dot(self) -> str:
         """The graph as DOT text."""
-        return writing.to_dot(self)
+        return dot.to_dot(self._declaration())
 
     def to_dagitty(self) -> str:
         """The graph as dagitty text."""
-        return writing.to_dagitty(self)
+        return dot.to_dagitty(self._declaration())
 
     def to_networkx(self) -> nx.DiGraph[str]:
         """The graph as a new DiGraph, with a latent parent in place of each `a <-> b`."""
-        return writing.to_networkx(self)
+        return formats.to_networkx(self._declaration())
 
     def to_svg(self, roles: Mapping[str, Names] | None = None) -> str:
         """A drawing, as an `<svg>` element that can stand alone or inside a page.
@@ -194,8 +202,14 @@ class Graph:
         hidden = f"; unmeasured: {listing(self.latent)}" if self.latent else ""
         return f"<Graph of {len(self.nodes)} nodes: {listing(links, 20) or 'no edges'}{hidden}>"
 
-    def __reduce__(self) -> tuple[type[Graph], tuple[str]]:
-        return Graph, (self.to_dagitty(),)
+    def __reduce__(self) -> tuple[type[Graph], tuple[Declaration]]:
+        return Graph, (self._declaration(),)
+
+    def _declaration(self) -> Declaration:
+        marks = {mark: set(names) for mark, names in self.marks.items()}
+        return Declaration(
+            set(self.nodes), set(self.edges), set(self.bidirected), marks, dict(self.positions)
+        )
 
 
 def _named(nodes: Iterable[str]) -> tuple[str, ...]:

@@ -87,8 +87,16 @@ def test_ways_to_hide_a_node(text):
         ("dag {\n a -> b", "line 1, column 1.*never closed"),
         ("a -> b\n}", "line 2, column 1"),
         ("a -> b\r\nb -- c", "line 2, column 1.*undirected"),
-        ("graph { a -- b }", "line 1, column 1.*undirected"),
+        ("graph { a -- b }", "line 1, column 9.*undirected"),
         ("digraph { a -> b [dir=none] }", "undirected"),
+        ("digraph { a -> b [arrowhead=none] }", "undirected"),
+        ("digraph { a -> b [dir=both, arrowtail=odot] }", "ambiguous"),
+        ("digraph { a -> b [dir=BACK] }", "lower case"),
+        ("dag { a @-> b }", "undirected"),
+        ("mag { a -> b }", "not direct causes"),
+        ("x E\ny O\n\nx z", "'z' is not a declared node"),
+        ("a -> b /* c", "line 1, column 8"),
+        ("covid-19 -> y", "quotes"),
         ("a -> b\nb ->", "line 2, column 3.*ends too soon"),
         ("a → b", "line 1, column 3"),
         ("a-b -> c", "line 1, column 2.*quotes"),
@@ -187,14 +195,20 @@ def test_an_unreadable_file_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["blood pressure -> y", "x -> y\nx -> blood pressure", "blood pressure -> {t y}"]
+    "text",
+    [
+        "blood pressure -> y",
+        "x -> y\nx -> blood pressure",
+        "blood pressure -> {t y}",
+        "digraph { x -> blood pressure; blood pressure -> y }",
+    ],
 )
 def test_a_name_with_a_space_is_not_cut_in_two(text):
     with pytest.raises(cg.GraphError, match=r'line \d, column \d+.*write "blood pressure"'):
         cg.Graph(text)
 
 
-@pytest.mark.parametrize("text", ["a\nb -> c", "a; b -> c", "a b c", "dag { a b -> c }"])
+@pytest.mark.parametrize("text", ["a\nb -> c", "a; b -> c", "a b c", "dag { a b c b -> c }"])
 def test_a_lone_node_may_stand_beside_an_edge(text):
     assert cg.Graph(text).nodes == ("a", "b", "c")
 
@@ -203,3 +217,92 @@ def test_a_lone_node_may_stand_beside_an_edge(text):
 def test_what_is_no_path_is_refused(path):
     with pytest.raises(cg.GraphError, match="path"):
         cg.Graph.read(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "meaning"),
+    [
+        ("a -> b [dir=both, arrowtail=none]", "a -> b"),
+        ("a -> b [dir=both, arrowhead=none]", "b -> a"),
+        ("edge [dir=both arrowtail=vee]; a -> b; b -> c [dir=forward]", "a <-> b -> c"),
+        ("a -> b [arrowtail=normal, arrowhead=odot]", "a -> b"),
+        ('edge [dir=back]; a -> b [dir=""]', "a -> b"),
+        ('EDGE /* x */ [ // y\n "dir" /* z */ = back ]; a -> b', "b -> a"),
+        ('a; Node ["latent"="true"]; a -> u; b [latent=""]', "a -> u; u [latent]; b"),
+        ("a -> {node [latent=true] a2}; b -> {node [latent=true] a}", "b -> a -> a2; a2 [latent]"),
+        ('subgraph s {a}; subgraph "s" {b} -> c', "{a b} -> c"),
+        ("subgraph s {a}; subgraph t { subgraph s {b} -> c }", "a; b -> c"),
+        ("subgraph s {edge [dir=back]}; a -> b; subgraph s {c -> d}", "a -> b; d -> c"),
+        ("a -> b [key=k]; a -> b [key=k, dir=back]", "b -> a"),
+        ("a -> b; a -> b [dir=both]", "a -> b; a <-> b"),
+        ('"a" + /* and */ "b" -> <c> -> "d\\\ne" -> -1.5 -> °C', 'ab -> c -> de -> "-1.5" -> "°C"'),
+        ('a /* x */ :p -> b [label=<<b><!-- <i> -->#"</b>>, URL="http://x"]', "a -> b"),
+    ],
+)
+def test_dot_means_what_it_does_to_graphviz(text, meaning):
+    assert cg.Graph(f"digraph {{ {text} }}") == cg.Graph(meaning)
+
+
+def test_a_strict_graph_has_each_edge_once():
+    text = "STRICT /**/ digraph { a -> b; a -> b [dir=back]; c -> d; edge [dir=both]; c -> d }"
+    assert cg.Graph(text) == cg.Graph("b -> a; c -> d")
+
+
+def test_an_invisible_edge_is_no_cause():
+    with pytest.warns(cg.CausalGraphWarning, match="Line 1.*invisible"):
+        assert cg.Graph("digraph { a -> b; b -> a [style=invis] }") == cg.Graph("a -> b")
+
+
+@pytest.mark.parametrize(
+    ("text", "meaning"),
+    [
+        ("dag { edge [latent] edge -> y }", '"edge" [latent]; "edge" -> y'),
+        ("pdag { a -> b }", "a -> b"),
+        (
+            "x E\ny O\nz%20z U\n\nz%20z x y\nx y",
+            '"z z" -> {x y}; x -> y; x [e]; y [o]; "z z" [u]',
+        ),
+        ("a 1 @0,0\r\nb A @1,-1\r\n\r\na b @0.5,1\r\nb a\r\n", "a <-> b; b [adjusted]"),
+        ("a 1\nb 1\n\n0 0\n1 0", "b -> a"),
+    ],
+)
+def test_dagitty_text_means_what_it_does_to_dagitty(text, meaning):
+    assert cg.Graph(text) == cg.Graph(meaning)
+
+
+@pytest.mark.parametrize("kind", ["gml", "graphml"])
+def test_gml_and_graphml_as_text(kind):
+    lines = getattr(nx, f"generate_{kind}")(cg.Graph(DAGITTY).to_networkx())
+    assert cg.Graph("\n".join(lines)) == cg.Graph(DAGITTY)
+
+
+def test_gml_on_one_line_is_told_from_dot():
+    nodes = 'node[id "u" label "u" observed "no"] node[id "é" label "é"]'
+    gml = f'Creator "me" graph[directed 1 {nodes} edge[source "u" target "é"]]'
+    assert cg.Graph(gml) == cg.Graph("graph [dpi=72]; u -> é", latent="u")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "digraph { age -> blood pressure; t -> y }",
+        "dag {\nblood pressure [latent]\nt -> y }",
+        "age -> blood pressure -> y; t -> y",
+    ],
+)
+def test_what_may_be_a_name_with_a_space_is_pointed_out(text):
+    with pytest.warns(cg.CausalGraphWarning, match='write "blood pressure"'):
+        cg.Graph(text)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dag { a -> y b -> y b -> z c -> z }",
+        "dag { x y x -> y }",
+        'digraph { a -> b node [shape=box]; "c" "d" -> e; {f g} -> h; {f g} -> i }',
+    ],
+)
+def test_spaces_may_part_statements(text):
+    assert cg.Graph(text).edges
