@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from causalgraph.errors import GraphError, listing, suggestion
 from causalgraph.graph import dot, formats
+from causalgraph.graph.d_separation import Independence, independencies, open_path
 from causalgraph.graph.dag import UNNAMED, Dag
 from causalgraph.graph.declaration import Declaration
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Names = str | Iterable[str]
-Implication = tuple[str, str, tuple[str, ...]]
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -54,7 +54,7 @@ class Graph:
             tuple(sorted(part)) for part in (declared.nodes, declared.edges, declared.bidirected)
         )
         vars(self).update(nodes=nodes, edges=edges, bidirected=bidirected)
-        vars(self).update(dag=Dag.of(nodes, edges, bidirected))  # type: ignore[arg-type]
+        vars(self).update(dag=Dag.from_edges(nodes, edges, bidirected))  # type: ignore[arg-type]
         self.dag.order()
         declared.marks["latent"] |= self.select(latent)
         declared.marks["selected"] |= self.select(selected)
@@ -128,11 +128,11 @@ class Graph:
         left, right, held = self.select(a), self.select(b), self.select(given)
         if twice := left & right | (left | right) & held:
             raise GraphError(f"Name {listing(sorted(twice))} in only one of a, b and given.")
-        return not self.dag.open_path(left, right, held)
+        return not open_path(self.dag, left, right, held)
 
     def implications(
         self, involving: Names | None = None, among: Names | None = None, minimal: bool = True
-    ) -> list[Implication]:
+    ) -> list[Independence]:
         """`(a, b, given)` for each pair of measured nodes that a measured set separates.
 
         `involving` keeps the pairs with one of these nodes, and spares the work on the rest.
@@ -144,18 +144,7 @@ class Graph:
         """
         usable = self.measured if among is None else self.measured & self.select(among)
         firsts = usable if involving is None else usable & self.select(involving)
-        rank = {node: index for index, node in enumerate(self.dag.order())}
-        found = []
-        for a in firsts:
-            for b in usable.difference(self.dag.parents[a], self.dag.children[a]):
-                if b not in firsts or a < b:
-                    later, earlier = (a, b) if rank[a] > rank[b] else (b, a)
-                    given: set[str] | None = set(self.dag.parents[later])
-                    if minimal or not usable.issuperset(self.dag.parents[later]):
-                        given = self.dag.separator({later}, {earlier}, usable)
-                    if given is not None:
-                        found.append((min(a, b), max(a, b), tuple(sorted(given))))
-        return sorted(found)
+        return sorted(independencies(self.dag, firsts, usable, minimal))
 
     def to_dot(self) -> str:
         """The graph as DOT text."""

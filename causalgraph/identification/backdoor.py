@@ -5,12 +5,23 @@ descendants are forbidden. A set of other measured nodes is valid when it separa
 from the outcome once the causal paths' first arrows are cut (Shpitser, VanderWeele and Robins
 2010). The optimal set is that of Henckel, Perković and Maathuis (2022), as Runge (2021) extends it
 to hidden nodes.
+
+The sample is conditioned on its selection nodes, so a set is valid when it is valid together with
+them, and the effect is then about the selected units.
 """
 
 from collections.abc import Iterator, Set
 
 from causalgraph.errors import listing
 from causalgraph.graph import Graph
+from causalgraph.graph.d_separation import (
+    colliders,
+    d_connected,
+    minimal_separator,
+    minimal_separators,
+    open_path,
+    reachable,
+)
 from causalgraph.graph.dag import UNNAMED
 
 
@@ -23,18 +34,26 @@ class Backdoor:
         self.causal = (self.affected & graph.dag.ancestors([outcome])) - {treatment}
         self.forbidden = graph.dag.descendants(self.causal)
         self.allowed = graph.measured - self.forbidden - {treatment, outcome}
+        self.selected = set(graph.marks["selected"])
+        self.biasing = self.selected & (self.forbidden | {treatment, outcome})
         self.dag = graph.dag.cut({treatment}, self.causal)
 
     def open_path(self, given: Set[str]) -> list[str]:
         """A shortest non-causal path that `given` leaves open, or nothing."""
-        return self.dag.open_path({self.treatment}, {self.outcome}, given)
+        return open_path(self.dag, {self.treatment}, {self.outcome}, given | self.selected)
 
-    def minimal(self) -> set[str] | None:
+    def minimal(self, near_treatment: bool = False) -> set[str] | None:
         """The minimal set nearest the outcome, which tends to be the most precise."""
-        return self.dag.separator({self.outcome}, {self.treatment}, self.allowed)
+        near, far = {self.outcome}, {self.treatment}
+        near, far = (far, near) if near_treatment else (near, far)
+        found = minimal_separator(self.dag, near, far, self.allowed, self.selected)
+        return None if self.biasing else found
 
     def all_minimal(self) -> Iterator[set[str]]:
-        return self.dag.separators({self.outcome}, {self.treatment}, self.allowed)
+        """Every minimal set, lazily."""
+        if not self.biasing:
+            ends = {self.outcome}, {self.treatment}
+            yield from minimal_separators(self.dag, *ends, self.allowed, self.selected)
 
     def optimal(self) -> set[str] | None:
         """The set that tells most about the outcome and least about the treatment.
@@ -43,34 +62,40 @@ class Backdoor:
         unless holding it fixed would do harm; and the parents of that in turn.
         """
         upstream = self.dag.ancestors([self.treatment, self.outcome]) & self.allowed
-        harmless = upstream | (self.allowed - self.dag.connected([self.treatment], upstream))
-        found = harmless & self.dag.reached(self.causal | {self.outcome}, self.allowed, harmless)
-        if self.causal:
-            return None if self.open_path(found) else set(found)
-        # The theory needs a causal path. Without one, a valid set may still lie downstream.
-        found -= self.dag.descendants([self.outcome])
-        return self.minimal() if self.open_path(found) else set(found)
+        harmless = upstream | (self.allowed - d_connected(self.dag, [self.treatment], upstream))
+        found = harmless & reachable(self.dag, self.causal | {self.outcome}, self.allowed, harmless)
+        found -= self.selected - self.dag.ancestors([self.outcome])
+        if not self.causal:  # the theory needs a causal path
+            found -= self.dag.descendants([self.outcome])
+        if not self.problem(found):
+            return set(found)
+        if (valid := self.minimal()) is None:
+            return None
+        # Selection has opened a path, or there is no causal one and a valid set lies downstream.
+        return valid | (found & self.dag.ancestors({self.treatment, self.outcome}))
 
     def problem(self, given: Set[str]) -> str | None:
         """Why the set is not valid, naming the node and the path; None if it is valid."""
-        if barred := given - self.allowed:
+        if barred := self.biasing or given - self.allowed:
             return self.why_barred(min(barred))
         if not (path := self.open_path(given)):
             return None
-        spelled = self.dag.spell(path)
-        if colliders := self.dag.colliders(path):
-            below = self.dag.descendants(colliders[:1]) & given
-            opener = colliders[0] if colliders[0] in given else min(below)
-            role = "a collider" if opener == colliders[0] else f"the collider {colliders[0]}"
-            link = "which is" if opener == colliders[0] else "which is an effect of"
-            return f"Holding fixed {opener}, {link} {role}, opens the path {spelled}."
-        return f"The path {spelled} is left open."
+        text = self.dag.format_path(path)
+        if not (opened := colliders(self.dag, path)):
+            return f"The path {text} is left open."
+        collider, held = opened[0], given | self.selected
+        if collider in held:
+            return f"Holding fixed {collider}, which is a collider, opens the path {text}."
+        return (
+            f"Holding fixed {min(self.dag.descendants([collider]) & held)}, which is an effect of "
+            f"the collider {collider}, opens the path {text}."
+        )
 
     def why_barred(self, node: str) -> str:
         """Why a node can be in no adjustment set."""
         if node in (self.treatment, self.outcome):
             return f"{node} is the {'treatment' if node == self.treatment else 'outcome'} itself."
-        if node not in self.graph.measured:
+        if node not in self.graph.measured and node not in self.biasing:
             return f"{node} is declared unmeasured."
         if node in self.causal:
             path = self._directed(self.treatment, node) + self._directed(node, self.outcome)[1:]
@@ -91,24 +116,27 @@ class Backdoor:
     def obstacle(self) -> str:
         """Where no set is valid: a path that stays open, and what measuring would close it."""
         treatment, outcome = self.treatment, self.outcome
-        path = self.open_path(self.dag.ancestors([treatment, outcome]) & self.allowed)
-        stays = f"The path {self.dag.spell(path)} stays open"
-        if self.dag.colliders(path):
+        if self.biasing:
+            return self.why_barred(min(self.biasing))
+        relevant = self.dag.ancestors([treatment, outcome, *self.selected])
+        path = self.open_path(relevant & self.allowed)
+        stays = f"The path {self.dag.format_path(path)} stays open"
+        if colliders(self.dag, path):
             stays += " once the nodes that block other paths are held fixed"
         if treatment in self.dag.children[outcome]:
             return f"{stays}: the graph says that the outcome causes the treatment."
         imaginable = self.dag.parents.keys() - self.forbidden
         named = {node for node in imaginable if not node.startswith(UNNAMED)}
-        needed = self.dag.separator({treatment}, {outcome}, named) or self.dag.separator(
-            {treatment}, {outcome}, imaginable
-        )
+        needed = minimal_separator(
+            self.dag, {treatment}, {outcome}, named, self.selected
+        ) or minimal_separator(self.dag, {treatment}, {outcome}, imaginable, self.selected)
         wanted = [
             f"the common cause of {listing(self.dag.children[node])}"
             if node.startswith(UNNAMED)
             else node
             for node in sorted((needed or set()) - self.graph.measured)
         ]
-        return f"{stays}. Measuring {listing(wanted)} would close it."
+        return f"{stays}. Measuring {listing(wanted)} would close it." if wanted else f"{stays}."
 
     def _directed(self, cause: str, effect: str) -> list[str]:
         """A shortest directed path, or nothing."""
@@ -116,4 +144,4 @@ class Backdoor:
         between = dag.descendants([cause]) & dag.ancestors([effect])
         if not between:
             return []
-        return dag.cut(dag.parents.keys() - between).open_path({cause}, {effect}, set())
+        return open_path(dag.cut(dag.parents.keys() - between), {cause}, {effect}, set())

@@ -1,16 +1,24 @@
-"""The answer of `identify`."""
+"""The estimand that a graph identifies, and its explanation for a reader who knows the subject."""
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal
 
+from causalgraph.errors import listing
 from causalgraph.graph import Graph
-from causalgraph.identification import explanation
-from causalgraph.identification.question import Question
+from causalgraph.graph.d_separation import colliders, d_connected
+from causalgraph.graph.dag import Dag
+from causalgraph.identification.backdoor import Backdoor
+from causalgraph.identification.question import NO_INTERFERENCE, Question, bulleted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+Strategy = Literal["backdoor", "frontdoor", "instrument"]
+MOST_LISTED = 12
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +36,7 @@ class Estimand(Question):
     graph: Graph
     treatment: str = field()
     outcome: str = field()
-    strategy: str = "backdoor"
+    strategy: Strategy = "backdoor"
     adjustment: tuple[str, ...] = ()
     mediators: tuple[str, ...] = ()
     instruments: tuple[str, ...] = ()
@@ -39,13 +47,79 @@ class Estimand(Question):
 
     @property
     def assumptions(self) -> tuple[str, ...]:
-        return explanation.assumptions(self)
+        treatment, outcome = self.treatment, self.outcome
+        held = listing(self.adjustment)
+        alike = f"among units alike in {held}, " if held else ""
+        if self.strategy == "backdoor":
+            return (
+                f"No hidden confounding: {alike}nothing else influences both {treatment} "
+                f"and {outcome}.",
+                f"Overlap: {alike}every level of {treatment} that is compared has a chance "
+                "to occur.",
+                NO_INTERFERENCE,
+            )
+        if self.strategy == "frontdoor":
+            mediators = listing(self.mediators)
+            return (
+                f"Full mediation: {treatment} affects {outcome} only through {mediators}.",
+                f"No hidden confounding of the mediators: {alike}nothing else influences both "
+                f"{mediators} and either {treatment} or {outcome}.",
+                f"Overlap: {alike}every value of {mediators} can occur at every level "
+                f"of {treatment}.",
+                NO_INTERFERENCE,
+            )
+        instruments = listing(self.instruments)
+        return (
+            f"Relevance: {alike}{treatment} changes with {instruments}.",
+            f"Exclusion: any effect of {instruments} on {outcome} passes through {treatment}.",
+            f"Independence: {alike}nothing else influences both {instruments} and {outcome}.",
+            f"Monotonicity: no instrument pushes {treatment} up in some units and down in others.",
+            NO_INTERFERENCE,
+        )
 
     def summary(self) -> str:
-        return explanation.summary(self)
+        effect = f"The effect of {self.treatment} on {self.outcome} is identified"
+        held = listing(self.adjustment, most=50)
+        if self.strategy == "backdoor":
+            how = f"by adjusting for {held}" if held else "with no adjustment"
+            return f"{effect} {how} (backdoor criterion)."
+        also = f", holding fixed {held}" if held else ""
+        if self.strategy == "frontdoor":
+            return f"{effect} by the front door, through {listing(self.mediators)}{also}."
+        plural = "s" * (len(self.instruments) > 1)
+        return f"{effect} by the instrument{plural} {listing(self.instruments)}{also}."
 
     def reasoning(self) -> list[str]:
-        return explanation.reasoning(self)
+        backdoor = Backdoor(self.graph, self.treatment, self.outcome)
+        paragraphs = [self._formula()]
+        if not backdoor.causal:
+            paragraphs.append(
+                f"The graph has no causal path from {self.treatment} to {self.outcome}, so it "
+                "says that the effect is zero. An estimate far from zero speaks against the graph."
+            )
+        whom = "the whole population"
+        if backdoor.selected:
+            whom = "all the selected units"
+            paragraphs.append(
+                f"The rows were selected on {listing(sorted(backdoor.selected))}. The effect is "
+                "about units like them, and may differ for others."
+            )
+        if self.strategy == "backdoor":
+            held = set(self.adjustment)
+            return [*paragraphs, _paths(backdoor, held), *_left_out(backdoor, held)]
+        if backdoor.minimal() is None:
+            paragraphs.append(
+                f"No adjustment set closes every backdoor path. {backdoor.obstacle()}"
+            )
+        else:
+            paragraphs.append("A backdoor adjustment would also identify this effect.")
+        if self.strategy == "frontdoor":
+            return [*paragraphs, f"The effect is about {whom}."]
+        return [
+            *paragraphs,
+            f"The effect is local: it is about the compliers, the units whose {self.treatment} "
+            f"changes with {listing(self.instruments)}. It may differ for other units.",
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -67,6 +141,32 @@ class Estimand(Question):
         """The graph on matplotlib axes, with each node's role marked."""
         return self.graph.plot(ax, self._roles())
 
+    def _formula(self) -> str:
+        t, y = self.treatment, self.outcome
+        w = _symbols(self.adjustment, "covariates")
+        and_w = f", {w}" if w else ""
+        if self.strategy == "instrument":
+            z = _symbols(self.instruments, "instruments")
+            given = f" | {w}" if w else ""
+            fitted = f"E[{t} | {z}{and_w}]"
+            formula = f"effect = Cov({y}, {fitted}{given}) / Cov({t}, {fitted}{given})"
+            words = f"scale the change in {y} that comes with the instruments by the change in {t}"
+        elif self.strategy == "frontdoor":
+            m = _symbols(self.mediators, "mediators")
+            formula = (
+                f"E[{y} | do({t})] = {f'sum over {w} of P({w}) ' if w else ''}"
+                f"sum over {m} of P({m} | {t}{and_w}) "
+                f"sum over {t}' of P({t}'{f' | {w}' if w else ''}) E[{y} | {m}, {t}'{and_w}]"
+            )
+            words = f"chain the effect of {t} on the mediators with their effect on {y}"
+        elif w:
+            formula = f"E[{y} | do({t})] = sum over {w} of E[{y} | {t}, {w}] P({w})"
+            words = f"compare {y} across levels of {t} among units that are alike, then average"
+        else:
+            formula = f"E[{y} | do({t})] = E[{y} | {t}]"
+            words = f"compare the mean of {y} across levels of {t}"
+        return f"Formula:\n  {formula}\nIn words: {words}."
+
     def _roles(self) -> dict[str, tuple[str, ...]]:
         return {
             "treatment": (self.treatment,),
@@ -80,3 +180,73 @@ class Estimand(Question):
         from causalgraph.graph.layout import drawable
 
         return super()._repr_html_() + (self.to_svg() if drawable(self.graph) else "")
+
+
+def _symbols(names: tuple[str, ...], collective: str) -> str:
+    return ", ".join(names) if len(names) <= 4 else collective
+
+
+def _paths(backdoor: Backdoor, held: Set[str]) -> str:
+    """The shortest paths that begin with an arrow into the treatment, and what blocks each."""
+    import networkx as nx
+
+    dag = backdoor.graph.dag.cut({backdoor.treatment})
+    skeleton: nx.Graph[str] = nx.from_dict_of_lists(dict(dag.children))
+    ends = backdoor.treatment, backdoor.outcome
+    if not nx.has_path(skeleton, *ends):
+        return "There is no backdoor path."
+    paths = list(islice(nx.shortest_simple_paths(skeleton, *ends), MOST_LISTED + 1))
+    opened = dag.ancestors(held | backdoor.selected)
+    lines = [
+        f"{dag.format_path(path)}: {_blocker(dag, path, held, backdoor.selected, opened)}"
+        for path in sorted(paths, key=lambda path: (len(path), path))[:MOST_LISTED]
+    ]
+    if len(paths) > MOST_LISTED:
+        return bulleted(
+            f"The {MOST_LISTED} shortest backdoor paths (all others are blocked too):", lines
+        )
+    return bulleted("Backdoor paths:", lines)
+
+
+def _blocker(
+    dag: Dag, path: list[str], held: Set[str], selected: Set[str], opened: Set[str]
+) -> str:
+    meeting = colliders(dag, path)
+    for how, nodes in [("adjusting for", held), ("selection on", selected)]:
+        if blocking := [node for node in path if node in nodes and node not in meeting]:
+            return f"blocked by {how} {listing(blocking)}"
+    closed = next(node for node in meeting if node not in opened)
+    return f"blocked at the collider {closed}, which is not adjusted for"
+
+
+def _left_out(backdoor: Backdoor, held: set[str]) -> list[str]:
+    """Why each other node is not adjusted for, those nearest the treatment first."""
+    graph, treatment, outcome = backdoor.graph, backdoor.treatment, backdoor.outcome
+    others = set(graph.nodes) - held - {treatment, outcome}
+    near = {*graph.parents([treatment, outcome]), *graph.children([treatment, outcome])}
+    with_treatment = d_connected(backdoor.dag, [treatment], held | backdoor.selected)
+    with_outcome = d_connected(backdoor.dag, [outcome], held | backdoor.selected)
+
+    def reason(node: str) -> str:
+        if node in backdoor.selected:
+            return f"{node} is held fixed by the selection of the rows."
+        if node not in backdoor.allowed:
+            return backdoor.why_barred(node)
+        if problem := backdoor.problem(held | {node}):
+            return problem
+        if node in backdoor.affected:
+            return f"{node} is an effect of the treatment, and no path needs it."
+        if node in with_treatment:
+            return (
+                f"{node} acts as an instrument: it tells about {treatment} but no more about "
+                f"{outcome}, so it would widen the interval and amplify any hidden bias."
+            )
+        if node in with_outcome:
+            return f"{node} is not needed, though it may narrow the interval."
+        return f"{node} is not needed: it tells no more about {treatment} or {outcome}."
+
+    listed = sorted(others, key=lambda node: (node not in near, node))[:MOST_LISTED]
+    lines = [reason(node) for node in listed]
+    if len(others) > len(listed):
+        lines.append(f"{len(others) - len(listed):,} more nodes are left out.")
+    return [bulleted("Left out:", lines)] if lines else []

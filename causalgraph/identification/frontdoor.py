@@ -8,6 +8,7 @@ arrows, so pruning the offenders leaves the largest such set (Jeong, Tian and Ba
 
 from collections.abc import Set
 
+from causalgraph.graph.d_separation import d_connected, minimal_separator, reachable
 from causalgraph.identification.backdoor import Backdoor
 
 
@@ -17,11 +18,12 @@ def find_frontdoor(
     """Mediators and the covariates to hold fixed with them (`given`, if stated), or None."""
     treatment, outcome, dag = backdoor.treatment, backdoor.outcome, backdoor.graph.dag
     ends = {treatment, outcome}
-    usable = (backdoor.allowed - backdoor.affected) & dag.ancestors(ends)
-    held = usable if given is None else given
+    selected = backdoor.selected
+    usable = (backdoor.allowed - backdoor.affected) & dag.ancestors(ends | selected)
+    held = (usable if given is None else given) | selected
 
     def offenders(mediators: set[str]) -> set[str]:
-        return mediators & dag.cut(mediators | {treatment}).connected(ends, held)
+        return mediators & d_connected(dag.cut(mediators | {treatment}), ends, held)
 
     largest = (backdoor.causal & backdoor.graph.measured) - ends
     while dropped := offenders(largest):
@@ -33,8 +35,9 @@ def find_frontdoor(
     # Fewer mediators are easier to model: take the first on each path, and then what they need.
     mediators = largest & unintercepted
     while offenders(mediators):
-        nearby = dag.cut(mediators | {treatment}).reached(mediators, held | largest, held)
+        nearby = reachable(dag.cut(mediators | {treatment}), mediators, held | largest, held)
         mediators = largest & nearby
     if given is None:
-        held = dag.cut(mediators | {treatment}).separator(mediators, ends, usable) or set()
-    return mediators, held
+        cut = dag.cut(mediators | {treatment})
+        given = minimal_separator(cut, mediators, ends, usable, selected) or set()
+    return mediators, given

@@ -1,15 +1,17 @@
 """Choosing a strategy, and refusing when there is none."""
 
 from collections.abc import Iterable, Iterator, Set
+from typing import Literal, get_args
 
 from causalgraph.errors import GraphError, MethodError, NotIdentifiable, listing, suggestion
 from causalgraph.graph import Graph
+from causalgraph.graph.d_separation import d_connected, open_path
 from causalgraph.identification.backdoor import Backdoor
-from causalgraph.identification.estimand import Estimand
+from causalgraph.identification.estimand import Estimand, Strategy
 from causalgraph.identification.frontdoor import find_frontdoor
 from causalgraph.identification.instruments import find_instruments
 
-STRATEGIES = ("backdoor", "frontdoor", "instrument")
+STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 _LACKING = {
     "frontdoor": "No front door: no measured mediators carry the whole effect while sharing no "
     "open back door with the treatment or the outcome.",
@@ -23,8 +25,8 @@ def identify(
     treatment: str | None = None,
     outcome: str | None = None,
     *,
-    adjust: str | Iterable[str] = "optimal",
-    strategy: str | None = None,
+    adjust: Literal["optimal", "minimal"] | list[str] | tuple[str, ...] | Set[str] = "optimal",
+    strategy: Strategy | None = None,
 ) -> Estimand:
     """How the effect of `treatment` on `outcome` can be had from data, or `NotIdentifiable`.
 
@@ -51,13 +53,15 @@ def identify(
     if given is not None:
         strategy = strategy or "backdoor"
     tried = (strategy,) if strategy else STRATEGIES
+    minimal = given is None and adjust == "minimal"
     for each in tried:
-        if estimand := _attempt(
-            backdoor, each, given, minimal=given is None and adjust == "minimal"
-        ):
-            _refuse_selection_bias(estimand)
+        if estimand := _attempt(backdoor, each, given, minimal):
             return estimand
     reasons = [_LACKING.get(each) or _why_no_adjustment(backdoor, given) for each in tried]
+    if selected := listing(sorted(backdoor.selected)):
+        reasons.insert(0, f"The rows were selected on {selected}, which holds it fixed.")
+        if not backdoor.selected.isdisjoint(backdoor.affected):
+            reasons.append("Use rows that were not selected on an effect of the treatment.")
     how = "" if given is None else f" by adjusting for {listing(sorted(given)) or 'nothing'}"
     raise NotIdentifiable(
         f"The effect of {backdoor.treatment} on {backdoor.outcome} is not identified{how}. "
@@ -96,15 +100,16 @@ def adjustment_problem(estimand: Estimand, extra: Iterable[str]) -> str | None:
         return problem
     if used := given.intersection(estimand.instruments):
         return f"{min(used)} is an instrument: held fixed, it cannot move the treatment."
+    given |= backdoor.selected
     if estimand.strategy == "instrument":
         dag, sources, ends = backdoor.dag, set(estimand.instruments), {estimand.outcome}
-        if sources.isdisjoint(dag.connected([estimand.treatment], given)):
+        if sources.isdisjoint(d_connected(dag, [estimand.treatment], given)):
             return f"With {listing(sorted(added))} held fixed, no instrument moves the treatment."
     else:
         sources, ends = set(estimand.mediators), {estimand.treatment, estimand.outcome}
         dag = graph.dag.cut(sources | {estimand.treatment})
-    path = dag.open_path(sources, ends, given)
-    return f"The path {dag.spell(path)} would be opened." if path else None
+    path = open_path(dag, sources, ends, given)
+    return f"The path {dag.format_path(path)} would be opened." if path else None
 
 
 def _backdoor(graph: Graph, treatment: str | None, outcome: str | None) -> Backdoor:
@@ -132,7 +137,7 @@ def _end(graph: Graph, name: str | None, role: str, mark: str) -> str:
 
 
 def _attempt(
-    backdoor: Backdoor, strategy: str, given: Set[str] | None, minimal: bool
+    backdoor: Backdoor, strategy: Strategy, given: Set[str] | None, minimal: bool
 ) -> Estimand | None:
     question = backdoor.graph, backdoor.treatment, backdoor.outcome, strategy
     if strategy == "backdoor":
@@ -143,9 +148,15 @@ def _attempt(
         return None if given is None else Estimand(*question, tuple(sorted(given)))
     if given and (problem := _unusable_covariate(backdoor, given)):
         raise NotIdentifiable(f"{problem} Leave it out of adjust.")
+    if backdoor.biasing or backdoor.selected & backdoor.affected:
+        return None
     find = find_frontdoor if strategy == "frontdoor" else find_instruments
     if (found := find(backdoor, given)) is None:
         return None
+    if given is None and not minimal:
+        # A selected cause of the outcome may still vary, as age does among the over-fifties.
+        causes = backdoor.selected & backdoor.allowed & backdoor.dag.ancestors([backdoor.outcome])
+        found = found[0], found[1] | causes
     nodes, held = (tuple(sorted(part)) for part in found)
     if strategy == "frontdoor":
         return Estimand(*question, held, mediators=nodes)
@@ -167,13 +178,3 @@ def _why_no_adjustment(backdoor: Backdoor, given: Set[str] | None) -> str:
     else:
         general = f"Adjusting for {listing(sorted(valid)) or 'nothing'} would be valid."
     return general if given is None else f"{backdoor.problem(given)} {general}"
-
-
-def _refuse_selection_bias(estimand: Estimand) -> None:
-    """Every row shares the value of a `[selected]` node, so it is held fixed like it or not."""
-    selected = estimand.graph.marks["selected"]
-    if selected and (problem := adjustment_problem(estimand, selected)):
-        raise NotIdentifiable(
-            f"The rows were selected on {listing(selected)}, which holds it fixed. {problem} "
-            "Give an adjustment set that allows for this, or use rows that were not so selected."
-        )

@@ -8,6 +8,13 @@ instruments nor covariates may be effects of the treatment.
 
 from collections.abc import Set
 
+from causalgraph.graph.d_separation import (
+    bayes_ball,
+    d_connected,
+    minimal_separator,
+    open_path,
+    reachable,
+)
 from causalgraph.identification.backdoor import Backdoor
 
 
@@ -16,37 +23,38 @@ def find_instruments(
 ) -> tuple[set[str], Set[str]] | None:
     """All instruments that are valid under one set of covariates (`given`, if stated), or None."""
     held = _covariates(backdoor) if given is None else given
-    instruments = _valid(backdoor, held)
+    instruments = _valid(backdoor, held | backdoor.selected)
     return (instruments, held) if instruments else None
 
 
 def _valid(backdoor: Backdoor, held: Set[str]) -> set[str]:
-    relevant = backdoor.dag.connected([backdoor.treatment], held) & backdoor.allowed
-    return relevant - backdoor.dag.connected([backdoor.outcome], held) - backdoor.affected - held
+    relevant = d_connected(backdoor.dag, [backdoor.treatment], held) & backdoor.allowed
+    return relevant - d_connected(backdoor.dag, [backdoor.outcome], held) - backdoor.affected - held
 
 
 def _covariates(backdoor: Backdoor) -> set[str]:
     """A minimal set of covariates that serves as many of the closest instruments as it can."""
     dag, treatment, outcome = backdoor.dag, {backdoor.treatment}, {backdoor.outcome}
-    usable = backdoor.allowed - backdoor.affected
-    upstream = dag.ancestors(outcome)
-    inseparable = dag.reached(outcome, usable, upstream)
-    shield = inseparable & upstream & usable
+    selected = backdoor.selected
+    usable = backdoor.allowed - backdoor.affected - selected
+    upstream = dag.ancestors(outcome | selected)
+    inseparable = reachable(dag, outcome, usable | selected, upstream)
+    shield = (inseparable & upstream & usable) | selected
 
     # Holding the outcome's own causes fixed finds most instruments in one search.
     chosen = _valid(backdoor, shield)
-    chosen &= dag.connected(treatment, shield | chosen)
-    held = (chosen and dag.separator(outcome, chosen, usable)) or set()
+    chosen &= d_connected(dag, treatment, shield | chosen)
+    held = (chosen and minimal_separator(dag, outcome, chosen, usable, selected)) or set()
 
     # The rest descend from a hidden cause of the outcome, and each needs a search of its own.
-    exposed = (dag.connected(outcome, shield) & usable) - inseparable
-    closest = dag.reached(treatment, usable, upstream)
-    opened = dag.ancestors(exposed | outcome)
-    for node in dict.fromkeys(node for node, _ in dag.search(treatment, shield, opened)):
+    exposed = (d_connected(dag, outcome, shield) & usable) - inseparable
+    closest = reachable(dag, treatment, usable | selected, upstream)
+    opened = dag.ancestors(exposed | outcome | selected)
+    for node in dict.fromkeys(node for node, _ in bayes_ball(dag, treatment, shield, opened)):
         if node in exposed and (node in closest or not chosen):
-            wider = dag.separator(outcome, chosen | {node}, usable)
-            if wider is None or not dag.open_path({node}, treatment, wider):
+            wider = minimal_separator(dag, outcome, chosen | {node}, usable, selected)
+            if wider is None or not open_path(dag, {node}, treatment, wider | selected):
                 continue
-            if chosen <= dag.connected(treatment, wider):
+            if chosen <= d_connected(dag, treatment, wider | selected):
                 chosen, held = chosen | {node}, wider
     return held

@@ -5,11 +5,13 @@ from itertools import chain, combinations
 
 import networkx as nx
 import numpy as np
+import pytest
 
 import causalgraph as cg
 from causalgraph.identification import adjustment_problem
 
 SEEDS = range(300)
+with_selection = pytest.mark.parametrize("selected", [0, 1, 2])
 
 
 def subsets(names):
@@ -18,7 +20,7 @@ def subsets(names):
 
 
 class Case:
-    def __init__(self, seed, direct=True):
+    def __init__(self, seed, direct=True, selected=0):
         rng = random.Random(seed)
         names = rng.sample("abcdefg", 7)
         pairs = list(combinations(names, 2))
@@ -31,7 +33,8 @@ class Case:
         others = sorted(set(names) - {self.t, self.y})
         latent = rng.sample(others, rng.choice([0, 0, 1, 2]))
         text = names + [f"{a} -> {b}" for a, b in edges] + [f"{a} <-> {b}" for a, b in links]
-        self.graph = cg.Graph("; ".join(text), latent)
+        self.selected = set(rng.sample(others, selected))
+        self.graph = cg.Graph("; ".join(text), latent, self.selected)
         self.dag = nx.DiGraph(edges + [(f"{a}~{b}", end) for a, b in links for end in (a, b)])
         self.dag.add_nodes_from(names)
         self.others = set(others) - set(latent)
@@ -53,21 +56,26 @@ class Case:
         return dag
 
     def adjusts(self, held):
+        held = held | self.selected
         return not held & self.forbidden and nx.is_d_separator(self.backdoor, self.t, self.y, held)
 
     def is_frontdoor(self, mediators, held):
-        cut = self.cut(mediators)
+        cut, held = self.cut(mediators), held | self.selected
         return (
-            not nx.has_path(cut, self.t, self.y)
+            not held & self.affected
+            and not held & mediators
+            and not nx.has_path(cut, self.t, self.y)
             and nx.is_d_separator(self.cut([self.t]), self.t, mediators, held)
             and nx.is_d_separator(cut, mediators, self.y, held | {self.t})
         )
 
     def instruments(self, held):
+        held = held | self.selected
         return {
             node
             for node in self.others - self.affected - held
-            if nx.is_d_separator(self.backdoor, node, self.y, held)
+            if not held & (self.affected | self.forbidden)
+            and nx.is_d_separator(self.backdoor, node, self.y, held)
             and not nx.is_d_separator(self.dag, node, self.t, held)
         }
 
@@ -93,8 +101,9 @@ def test_separation_and_implications():
         assert case.graph.implications(case.t) == [each for each in implied if case.t in each[:2]]
 
 
-def test_adjustment():
-    for case in map(Case, SEEDS):
+@with_selection
+def test_adjustment(selected):
+    for case in (Case(seed, selected=selected) for seed in SEEDS):
         valid = [held for held in subsets(case.others) if case.adjusts(held)]
         minimal = [tuple(sorted(a)) for a in valid if not any(b < a for b in valid)]
         assert sorted(cg.adjustment_sets(case.graph, case.t, case.y)) == sorted(minimal)
@@ -139,9 +148,10 @@ def test_a_set_that_is_always_the_most_precise_is_the_optimal_one():
     assert compared > len(SEEDS)
 
 
-def test_frontdoor():
+@with_selection
+def test_frontdoor(selected):
     found = 0
-    for case in (Case(seed, direct=False) for seed in SEEDS):
+    for case in (Case(seed, direct=False, selected=selected) for seed in SEEDS):
         if estimand := case.identify(strategy="frontdoor"):
             found += 1
             mediators, held = set(estimand.mediators), set(estimand.adjustment)
@@ -155,18 +165,21 @@ def test_frontdoor():
             for mediators in filter(None, subsets(case.others)):
                 for held in subsets(case.others - case.affected - mediators):
                     assert not case.is_frontdoor(mediators, held)
-    assert found > 10
+    assert found > 10 - 4 * selected
 
 
-def test_instruments():
+@with_selection
+def test_instruments(selected):
     found = 0
-    for case in map(Case, SEEDS):
+    for case in (Case(seed, selected=selected) for seed in SEEDS):
         if estimand := case.identify(strategy="instrument"):
             found += 1
             held = set(estimand.adjustment)
             assert held <= case.others - case.affected
             assert set(estimand.instruments) == case.instruments(held)
-            assert nx.is_d_separator(case.backdoor, set(estimand.instruments), case.y, held)
+            assert nx.is_d_separator(
+                case.backdoor, set(estimand.instruments), case.y, held | case.selected
+            )
         else:
             assert not any(map(case.instruments, subsets(case.others - case.affected)))
-    assert found > 10
+    assert found > 10 - 4 * selected

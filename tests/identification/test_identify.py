@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from itertools import islice
@@ -85,6 +86,21 @@ def test_the_explanation_covers_paths_omissions_and_assumptions():
         "No interference",
     ):
         assert phrase in text
+
+
+def test_selection_opens_and_blocks_paths():
+    graph = cg.Graph("t -> y; t <- a -> s <- b -> y; c -> y", latent="b", selected="s")
+    assert list(cg.adjustment_sets(graph, "t", "y")) == [("a",)]
+    assert cg.identify(graph, "t", "y").adjustment == ("a", "c")
+    confounder = "t <- age -> y; t -> y; age [selected]"
+    assert identify(confounder).adjustment == ("age",)
+    assert "blocked by selection on age" in identify(confounder, adjust="minimal").explain()
+
+
+def test_estimands_pickle():
+    panel, cutoff = cg.Panel("u", "p", "t", "y", ["x"]), cg.Discontinuity("x", "2020-01-01", "y")
+    for estimand in (identify("z -> t -> y <-> t"), panel, cutoff):
+        assert pickle.loads(pickle.dumps(estimand)) == estimand
 
 
 def test_hundreds_of_confounders():

@@ -94,10 +94,9 @@ def _other_sets(estimand: Estimand, usable: frozenset[Any]) -> list[tuple[str, .
     """The minimal sets at both ends, the most precise set, and then further minimal ones."""
     backdoor = Backdoor(estimand.graph, estimand.treatment, estimand.outcome)
     backdoor.allowed &= usable
-    nearest = backdoor.dag.separator({estimand.treatment}, {estimand.outcome}, backdoor.allowed)
+    nearest = backdoor.minimal(near_treatment=True)
     found = [nearest, backdoor.optimal(), *islice(backdoor.all_minimal(), _MOST_SETS + 1)]
-    selected = set(estimand.graph.marks["selected"])
-    valid = (each for each in found if each is not None and not backdoor.open_path(each | selected))
+    valid = (each for each in found if each is not None)
     sets = dict.fromkeys(tuple(sorted(each)) for each in valid)
     return [each for each in sets if each != estimand.adjustment][:_MOST_SETS]
 

@@ -17,7 +17,7 @@ from causalgraph.errors import CausalGraphError, listing
 from causalgraph.estimators.adjusted import AdjustedEffect
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.request import Request
-from causalgraph.graph.graph import Implication
+from causalgraph.graph.d_separation import Independence
 from causalgraph.identification import Estimand
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.independence import Residuals, dependence
@@ -99,7 +99,7 @@ class Implications(Check):
         return Verdict("passed", message, correlation, p, table)
 
 
-def _implied(request: Request, among: frozenset[Any]) -> list[Implication]:
+def _implied(request: Request, among: frozenset[Any]) -> list[Independence]:
     """The independencies that hold in these rows, whatever the rows were selected on."""
     estimand, source = request.estimand, request.source
     graph = estimand.graph
@@ -114,7 +114,7 @@ def _implied(request: Request, among: frozenset[Any]) -> list[Implication]:
 
 
 def _tested(
-    request: Request, frame: pd.DataFrame, also: tuple[str, ...], implied: list[Implication]
+    request: Request, frame: pd.DataFrame, also: tuple[str, ...], implied: list[Independence]
 ) -> pd.DataFrame:
     """Each test on its own complete rows, the clearest first, with Holm's correction."""
     # The treatment is a column like any other here, so `prepare` gets a stand-in for it.
@@ -145,7 +145,7 @@ def _indirect(
     estimand: Estimand,
     failed: pd.DataFrame,
     held: dict[Pair, tuple[str, ...]],
-    test: Callable[[list[Implication]], pd.DataFrame],
+    test: Callable[[list[Independence]], pd.DataFrame],
 ) -> dict[Pair, list[str]]:
     """The links that go once the rest of the adjustment set is held fixed, with those columns."""
     sizes = dict(zip(_pairs(failed), failed["correlation"].abs(), strict=True))

@@ -11,6 +11,7 @@ from causalgraph.estimators.adjusted import AdjustedEffect
 from causalgraph.estimators.dose.effect import DoseEffect
 from causalgraph.estimators.doubly_robust import DoublyRobust
 from causalgraph.estimators.effect import Effect
+from causalgraph.graph.d_separation import minimal_separator
 from causalgraph.identification import Estimand
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.rows import on_rows
@@ -90,8 +91,8 @@ def _blocking(estimand: Estimand, column: str) -> Estimand | None:
         or graph.separated(treatment, column, held)
     ):
         return estimand
-    more = graph.dag.separator(
-        {column}, {treatment}, graph.measured - {*affected, estimand.outcome}
+    more = minimal_separator(
+        graph.dag, {column}, {treatment}, graph.measured - {*affected, estimand.outcome}
     )
     if more is None or not graph.separated(treatment, column, held | more):
         return None
