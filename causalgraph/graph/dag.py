@@ -87,6 +87,16 @@ class Dag:
         """The nodes themselves and all that they lead to."""
         return _closure(nodes, self.children)
 
+    def components(self) -> list[list[str]]:
+        """The sets of nodes that paths of any direction join, each sorted."""
+        neighbours = {node: [*self.parents[node], *self.children[node]] for node in self.parents}
+        found, seen = [], set[str]()
+        for node in neighbours:
+            if node not in seen:
+                found.append(sorted(_closure([node], neighbours)))
+                seen.update(found[-1])
+        return found
+
     def format_path(self, path: Sequence[str]) -> str:
         """A path as text, such as `t <- a <-> y`."""
         words = [path[0]]

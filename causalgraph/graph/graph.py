@@ -11,14 +11,19 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from causalgraph.errors import GraphError, listing, suggestion
-from causalgraph.graph import dot, formats
+from causalgraph.graph import dot, drawing, formats
 from causalgraph.graph.d_separation import Independence, independencies, open_path
 from causalgraph.graph.dag import UNNAMED, Dag
 from causalgraph.graph.declaration import Declaration
+from causalgraph.graph.layout import lay_out
 
 if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.axes import Axes
+
+MAX_DRAWN_NODES = 500
+MAX_DRAWN_EDGES = 1_500
+ROLES = ("instrument", "mediator", "adjusted", "outcome", "treatment")
 
 Names = str | Iterable[str]
 
@@ -164,22 +169,34 @@ class Graph:
         `roles` maps "treatment", "outcome", "adjusted", "mediator" or "instrument" to nodes. The
         default is the graph's own marks.
         """
-        from causalgraph.graph.drawing import to_svg
-        from causalgraph.graph.layout import lay_out
-
-        return to_svg(lay_out(self, roles))
+        return drawing.to_svg(self._scene(roles))
 
     def plot(self, ax: Axes | None = None, roles: Mapping[str, Names] | None = None) -> Axes:
         """The drawing of `to_svg`, on matplotlib axes."""
-        from causalgraph.graph.drawing import plot
-        from causalgraph.graph.layout import lay_out
+        return drawing.plot(self._scene(roles), ax)
 
-        return plot(lay_out(self, roles), ax)
+    @property
+    def drawable(self) -> bool:
+        """Whether the graph is small enough to draw."""
+        edges = len(self.edges) + len(self.bidirected)
+        return len(self.nodes) <= MAX_DRAWN_NODES and edges <= MAX_DRAWN_EDGES
+
+    def _scene(self, roles: Mapping[str, Names] | None = None) -> drawing.Scene:
+        if not self.drawable:
+            raise GraphError(
+                f"A drawing is limited to {MAX_DRAWN_NODES} nodes and {MAX_DRAWN_EDGES:,} edges. "
+                "Draw a part of the graph, or give to_dot() to Graphviz."
+            )
+        if roles is None:
+            roles = {role: self.marks[role] for role in ("adjusted", "outcome")}
+            roles["treatment"] = self.marks["exposure"]
+        if unknown := set(roles).difference(ROLES):
+            raise GraphError(f"{unknown.pop()!r} is not a role. The roles are {', '.join(ROLES)}.")
+        role_of = {name: role for role in ROLES for name in self.select(roles.get(role, ()))}
+        return lay_out(self.dag, role_of | dict.fromkeys(self.latent, "unmeasured"), self.positions)
 
     def _repr_svg_(self) -> str | None:
-        from causalgraph.graph.layout import drawable
-
-        return self.to_svg() if drawable(self) else None
+        return self.to_svg() if self.drawable else None
 
     def _repr_html_(self) -> str | None:
         return self._repr_svg_()

@@ -177,9 +177,7 @@ class Estimand(Question):
         }
 
     def _repr_html_(self) -> str:
-        from causalgraph.graph.layout import drawable
-
-        return super()._repr_html_() + (self.to_svg() if drawable(self.graph) else "")
+        return super()._repr_html_() + (self.to_svg() if self.graph.drawable else "")
 
 
 def _symbols(names: tuple[str, ...], collective: str) -> str:

@@ -119,9 +119,7 @@ def _score(effect: Any) -> list[str | pd.DataFrame]:
 
 
 def _drawing(estimand: Any) -> str | None:
-    from causalgraph.graph.layout import drawable
-
-    return estimand.to_svg() if hasattr(estimand, "to_svg") and drawable(estimand.graph) else None
+    return estimand.to_svg() if hasattr(estimand, "to_svg") and estimand.graph.drawable else None
 
 
 def _failures(findings: Sequence[Finding]) -> dict[tuple[str, str], list[str]]:

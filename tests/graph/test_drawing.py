@@ -1,3 +1,4 @@
+import random
 from itertools import combinations
 from xml.etree import ElementTree
 
@@ -20,7 +21,7 @@ GRAPHS = {
 @pytest.mark.parametrize("source", GRAPHS.values(), ids=GRAPHS)
 def test_every_node_is_drawn_and_none_overlap(source):
     graph = cg.Graph(source)
-    boxes = [box for box in lay_out(graph, None).boxes if box.name]
+    boxes = [box for box in lay_out(graph.dag, {}, graph.positions).boxes if box.name]
     assert sorted(box.name for box in boxes) == list(graph.nodes)
     for a, b in combinations(boxes, 2):
         apart, room = a.centre - b.centre, (a.size + b.size) / 2
@@ -28,9 +29,19 @@ def test_every_node_is_drawn_and_none_overlap(source):
     assert len({graph.to_svg() for _ in range(3)}) == 1
 
 
+def test_a_tree_is_drawn_left_to_right_without_crossings():
+    names = random.Random(0).sample(range(100), 31)
+    graph = cg.Graph([(names[(i - 1) // 2], names[i]) for i in range(1, 31)])
+    at = {box.name: box.centre for box in lay_out(graph.dag, {}, {}).boxes}
+    assert all(at[a].real < at[b].real for a, b in graph.edges)
+    for (a, b), (c, d) in combinations(graph.edges, 2):
+        if at[a].real == at[c].real:
+            assert (at[a] - at[c]).imag * (at[b] - at[d]).imag >= 0
+
+
 def test_given_positions_are_kept():
     graph = cg.Graph('a [pos="0,0"] b [pos="2,0"] c [pos="0,1"] b -> a -> c')
-    a, b, c = (box.centre for box in lay_out(graph, None).boxes)
+    a, b, c = (box.centre for box in lay_out(graph.dag, {}, graph.positions).boxes)
     assert (c - a) / (b - a) == pytest.approx(0.5j)
 
 

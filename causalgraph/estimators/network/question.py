@@ -143,9 +143,7 @@ class Network(Question):
         return self.estimand.plot(ax)
 
     def _repr_html_(self) -> str:
-        from causalgraph.graph.layout import drawable
-
-        return super()._repr_html_() + (self.to_svg() if drawable(self.graph) else "")
+        return super()._repr_html_() + (self.to_svg() if self.graph.drawable else "")
 
     def estimate(self, request: Request) -> TiedEffect:
         """What an adjusting method answers to a request for this estimand."""
