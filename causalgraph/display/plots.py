@@ -1,20 +1,26 @@
-"""The plots of an adjusted effect: balance, overlap of scores, and a forest of estimates."""
+"""The plots of results: balance, overlap, forests, curves, panels and binned means."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from causalgraph.display.axes import CONTROL, MUTED, TREATED, axes, label
 from causalgraph.errors import MethodError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from numpy.typing import NDArray
+
+Array = NDArray[Any]
 
 _MOST_TERMS = 50
+_MOST_TICKS = 5
+_LEAST_FOR_A_LINE = 5
+_BINS = 20
 
 
 def balance(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -87,3 +93,115 @@ def _listed(ax: Axes | None, names: pd.Index[str]) -> tuple[Axes, NDArray[np.flo
     ax.set_yticks(rows, labels)
     ax.set_ylim(heights.sum() + 0.03, -0.03)
     return ax, rows
+
+
+def curve(table: pd.DataFrame, outcome: str, is_dose: bool, ax: Axes | None = None) -> Axes:
+    """Each `value` from `low` to `high`: a line in a band for many doses, and else points."""
+    ax = axes(ax)
+    table = table.sort_index() if is_dose else table
+    places = table.index.to_list() if is_dose else list(range(len(table)))
+    if is_dose and len(table) >= _LEAST_FOR_A_LINE:
+        ax.fill_between(places, table["low"], table["high"], color=CONTROL, alpha=0.2, linewidth=0)
+        ax.plot(places, table["value"], color=CONTROL)
+    else:
+        ax.vlines(places, table["low"], table["high"], color=CONTROL, linewidth=2)
+        ax.plot(places, table["value"], "o", color=CONTROL)
+        ax.margins(x=0.15)
+    if not is_dose:
+        names = [label(level, 16) for level in table.index]
+        ax.set_xticks(places, names, rotation=90 * (len(table) > 6))
+    ax.set(xlabel=label(table.index.name, 70), ylabel=label(f"Mean {outcome} if everyone got it"))
+    return ax
+
+
+def event_study(events: pd.DataFrame, outcome: str, ax: Axes | None = None) -> Axes:
+    """Each `value` with its `low` and `high`, by periods since treatment."""
+    ax = axes(ax)
+    ax.axhline(0, color=MUTED, linewidth=0.8)
+    ax.axvline(-0.5, color=MUTED, linewidth=0.8, linestyle=":")
+    is_after = events.index >= 0
+    for part, colour in ((events[~is_after], CONTROL), (events[is_after], TREATED)):
+        ax.vlines(part.index, part["low"], part["high"], color=colour)
+        ax.plot(part.index, part["value"], "o", color=colour, markersize=4)
+    ax.locator_params(axis="x", integer=True)
+    ax.set(xlabel="Periods since treatment", ylabel=label(f"Effect on {outcome}"))
+    return ax
+
+
+def paths(table: pd.DataFrame, start: int, outcome: str, ax: Axes | None = None) -> Axes:
+    """The `treated` and `synthetic` outcomes; `start` is the position of the first treated row."""
+    ax, x = _timeline(ax, table.index, start)
+    ax.plot(x, table["treated"], color=TREATED, label="treated")
+    ax.plot(x, table["synthetic"], color=CONTROL, linestyle="--", label="synthetic")
+    ax.set_ylabel(label(outcome))
+    ax.legend(frameon=False)
+    return ax
+
+
+def placebo_gaps(
+    gap: pd.Series[float], placebos: pd.DataFrame, start: int, outcome: str, ax: Axes | None = None
+) -> Axes:
+    """The treated units' gap over those of the placebos, which have a column each."""
+    ax, x = _timeline(ax, gap.index, start)
+    ax.axhline(0, color=MUTED, linewidth=0.8)
+    lines = ax.plot(x, placebos.to_numpy(), color=MUTED, alpha=0.3, linewidth=0.7)
+    (own,) = ax.plot(x, gap.to_numpy(), color=TREATED, linewidth=2)
+    ax.set_ylabel(label(f"Gap in {outcome}"))
+    ax.legend([own, lines[0]], ["treated", "placebos"], frameon=False)
+    return ax
+
+
+def _timeline(ax: Axes | None, times: pd.Index[Any], start: int) -> tuple[Axes, Any]:
+    """Axes with the start marked, and where each time lies on them."""
+    ax = axes(ax)
+    if times.dtype.kind in "iuf":
+        x = times.to_numpy(float)
+        ax.locator_params(axis="x", integer=times.dtype.kind != "f")
+    else:
+        x, step = np.arange(len(times)), -(-len(times) // _MOST_TICKS)
+        ax.set_xticks(x[::step], [label(time, 12) for time in times.astype(str)[::step]])
+    ax.axvline(x[start - 1 : start + 1].mean(), color=MUTED, linewidth=0.8, linestyle=":")
+    ax.set_xlabel(label(times.name))
+    return ax, x
+
+
+def bin_means(x: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+    """The mean x and y in up to 20 bins of about equal size. Equal values share a bin.
+
+    >>> bin_means(np.array([0, 0, 1]), np.array([1, 3, 5]), np.ones(3))
+    (array([0., 1.]), array([2., 5.]))
+    """
+    edges = np.unique(x)
+    if len(edges) > _BINS:
+        edges = np.quantile(x, np.arange(_BINS) / _BINS)
+    bins = np.searchsorted(edges, x, side="right")
+    total, xs, ys = (np.bincount(bins, weight * values) for values in (1, x, y))
+    return xs[total > 0] / total[total > 0], ys[total > 0] / total[total > 0]
+
+
+def stage(x: Array, y: Array, weight: Array, names: tuple[str, str], ax: Axes | None) -> Axes:
+    """Binned means of two centred columns, with their least-squares line."""
+    ax = axes(ax)
+    xs, ys = bin_means(x, y, weight)
+    slope = (weight * x) @ y / (weight @ x**2)
+    ax.axhline(0, color=MUTED, linewidth=0.8)
+    ax.plot(xs[[0, -1]], slope * xs[[0, -1]], color=TREATED)
+    ax.plot(xs, ys, "o", color=CONTROL)
+    ax.set(xlabel=label(names[0], 70), ylabel=label(names[1]))
+    return ax
+
+
+def discontinuity(
+    means: Sequence[tuple[Array, Array]],
+    fits: Sequence[tuple[Array, Array]],
+    names: tuple[str, str],
+    ax: Axes | None,
+) -> Axes:
+    """Each side's binned means and fitted curve, the left first. Curves start at the cutoff."""
+    ax = axes(ax)
+    for points, curve, colour in zip(means, fits, (CONTROL, TREATED), strict=True):
+        ax.plot(*points, "o", color=colour, alpha=0.6, markersize=4)
+        ax.plot(*curve, color=colour, linewidth=2)
+    ax.axvline(fits[0][0][0], color=MUTED, linewidth=0.8, linestyle="--")
+    ax.set(xlabel=label(names[0], 70), ylabel=label(names[1]))
+    return ax

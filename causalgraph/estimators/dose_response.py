@@ -15,7 +15,7 @@ from causalgraph.data.sample import Sample
 from causalgraph.data.source import open_source
 from causalgraph.diagnostics.overlap import Overlap
 from causalgraph.diagnostics.targets import TARGETS
-from causalgraph.display.curves import curve
+from causalgraph.display.plots import curve
 from causalgraph.display.tables import BalanceTable
 from causalgraph.display.text import Printable
 from causalgraph.errors import DataError, MethodError, OverlapError, listing, suggestion

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from causalgraph.data.block import Floats
-from causalgraph.display import binned
+from causalgraph.display import plots
 from causalgraph.estimators.discontinuity.bandwidth import Window
 from causalgraph.estimators.discontinuity.sides import Fit, Sides
 from causalgraph.estimators.effect import Effect
@@ -66,9 +66,9 @@ class DiscontinuityEffect(ComplierEffect):
         means, fits = [], []
         for side, sign in zip(self.sides, (-1, 1), strict=True):
             shown = side.up_to(_BANDWIDTHS_SHOWN * self.bandwidth)
-            x, y = binned.bin_means(shown.distance, shown.values[0], shown.weight)
+            x, y = plots.bin_means(shown.distance, shown.values[0], shown.weight)
             means.append((origin + sign * x, y + self.baseline))
             x = np.linspace(0, min(self.bandwidth, side.distance[-1]))
             y = Fit(side, self.bandwidth, window.degree, window.kernel).predict(x)[0]
             fits.append((origin + sign * x, y + self.baseline))
-        return binned.discontinuity(means, fits, (name, design.outcome), ax)
+        return plots.discontinuity(means, fits, (name, design.outcome), ax)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from causalgraph.data.block import Floats, Ints
 from causalgraph.data.panel import PanelData, read_panel
-from causalgraph.display import panels
+from causalgraph.display import plots
 from causalgraph.errors import MethodError
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.inference import Inference
@@ -50,7 +50,7 @@ class PanelEffect(Effect):
 
     def _draw(self, kind: str, ax: Axes | None) -> Axes:
         if kind == "events":
-            return panels.event_study(self.events, self.estimand.outcome, ax)
+            return plots.event_study(self.events, self.estimand.outcome, ax)
         return super()._draw(kind, ax)
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from causalgraph.data.block import Floats, Ints
 from causalgraph.data.panel import PanelData
-from causalgraph.display import panels
+from causalgraph.display import plots
 from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.estimators.panel.common import (
     PanelEffect,
@@ -75,10 +75,10 @@ class SyntheticEffect(PanelEffect):
     def _draw(self, kind: str, ax: Axes | None) -> Axes:
         start, outcome = int((self.events.index < 0).sum()), self.estimand.outcome
         if kind == "paths":
-            return panels.paths(self.paths, start, outcome, ax)
+            return plots.paths(self.paths, start, outcome, ax)
         if kind == "placebos":
             gap = self.paths["treated"] - self.paths["synthetic"]
-            return panels.placebo_gaps(gap, self._placebo_gaps, start, outcome, ax)
+            return plots.placebo_gaps(gap, self._placebo_gaps, start, outcome, ax)
         return super()._draw(kind, ax)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import PILOT_ROWS, Sample
-from causalgraph.display import binned
+from causalgraph.display import plots
 from causalgraph.display.text import number
 from causalgraph.errors import DataError, listing
 from causalgraph.estimators.effect import Effect
@@ -97,7 +97,7 @@ class InstrumentEffect(ComplierEffect):
         y, y_name = (treatment, self.sample.treatment)
         if kind == "reduced_form":
             y, y_name = outcome, self.sample.outcome
-        return binned.stage(x, y, block.w, (x_name + net, y_name + net), ax)
+        return plots.stage(x, y, block.w, (x_name + net, y_name + net), ax)
 
 
 @dataclass(frozen=True)
