@@ -19,7 +19,7 @@ def closest_mix(columns: Floats, target: Floats, ridge: float = 0.0) -> Floats:
     >>> closest_mix(np.array([[0.0, 2.0, 2.0]]), np.array([1.0])).round(6).tolist()
     [0.5, 0.25, 0.25]
     """
-    from scipy.optimize import nnls
+    from scipy.optimize import lsq_linear, nnls
 
     gaps = columns - target[:, None]
     if len(gaps) > gaps.shape[1]:
@@ -31,7 +31,12 @@ def closest_mix(columns: Floats, target: Floats, ridge: float = 0.0) -> Floats:
     gaps /= np.sqrt(size)
     if ridge > _TIE * size:
         return _ridged(gaps, ridge / size)
-    weights: Floats = nnls(*_with_sum(gaps), maxiter=_MOST_STEPS + 10 * len(squares))[0]
+    (matrix, wanted), steps = _with_sum(gaps), _MOST_STEPS + 10 * len(squares)
+    weights: Floats = nnls(matrix, wanted, maxiter=steps)[0]
+    # SciPy 1.15's nnls can stop short of the minimum, where some gradient is still negative.
+    if ((matrix @ weights - wanted) @ matrix < -1e-9 * np.linalg.norm(matrix, axis=0)).any():
+        solved = lsq_linear(matrix, wanted, (0, np.inf), "bvls", tol=1e-14, max_iter=steps)
+        weights = np.where(solved.active_mask, 0, solved.x)
     weights /= weights.sum()
     left = gaps @ weights
     lengths = np.sqrt(squares / size)
