@@ -1,7 +1,12 @@
 """The exceptions and warnings. Each message names the cause and the way out."""
 
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
+from typing import Literal, Self
+
+Category = Literal["positivity", "weights", "calibration", "bias", "instrument", "data", "interval"]
 
 
 class CausalGraphError(Exception):
@@ -74,6 +79,33 @@ class OverlapWarning(CausalGraphWarning):
     """
 
 
+class Caveat(str):
+    """A sentence that qualifies a result, with a `category` for programs to act on.
+
+    >>> Caveat("Overlap is thin.", "positivity").within("Among men").category
+    'positivity'
+    """
+
+    category: Category
+
+    def __new__(cls, text: str, category: Category = "data") -> Self:
+        """The text with its category."""
+        caveat = super().__new__(cls, text)
+        caveat.category = category
+        return caveat
+
+    def within(self, place: str) -> "Caveat":
+        """The same caveat, said of a part of a result."""
+        return Caveat(f"{place}: {self}", self.category)
+
+
+def warn_of(caveats: Iterable[Caveat]) -> None:
+    """Raise each caveat as a warning, at the line that called the public function."""
+    for caveat in caveats:
+        kind = OverlapWarning if caveat.category == "positivity" else CausalGraphWarning
+        warnings.warn(str(caveat), kind, stacklevel=3)
+
+
 def suggestion(name: object, known: Iterable[object]) -> str:
     """A sentence, with a leading space, that offers the nearest known name; or nothing.
 
@@ -95,3 +127,23 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     if len(words) > most + 1:
         words[most:] = [f"{len(words) - most} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    """Raise unless the option is one of its choices."""
+    if not isinstance(value, str):
+        raise MethodError(
+            f"{name} must be one of {listing(map(repr, choices), 20)}, not a "
+            f"{type(value).__name__}."
+        )
+    if value not in choices:
+        raise MethodError(
+            f"{name}={value!r} is not known.{suggestion(value, choices)} "
+            f"The choices are {listing(map(repr, choices), 20)}."
+        )
+
+
+def require_whole(name: str, value: object, least: int) -> None:
+    """Raise unless the option is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise MethodError(f"{name} must be a whole number from {least} up, not {value!r}.")

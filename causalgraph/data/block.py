@@ -52,6 +52,9 @@ class Block:
     def __len__(self) -> int:
         return len(self.row)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Block, (self.columns, self.w, self.r, self.cluster, self.row, self.roles)  # no memo
+
     @property
     def t(self) -> Array:
         """The treatment: the arm (0 control, 1 treated, then any other levels), or the dose."""
@@ -122,6 +125,9 @@ class Block:
         fields = ((block.w, block.r, block.cluster, block.row) for block in blocks)
         w, r, cluster, row = map(np.concatenate, zip(*fields, strict=True))
         return Block(columns, w, r, cluster, row, blocks[0].roles)
+
+
+ByRow = Callable[[Block], Floats]  # values with the block's rows along the last axis
 
 
 @lru_cache(maxsize=64)

@@ -44,8 +44,6 @@ class Sample:
     has_gaps: bool = False  # some outcomes are missing, and their rows are kept
     notes: tuple[str, ...] = ()  # what was changed in reading the data
     units: Mapping[str, str] = field(default_factory=dict)  # of columns that have one
-    # Between the draws of a check, models keep their first fit here, to start from.
-    memory: dict[Any, Any] | None = None
 
     def sum(self, part: Callable[[Block], T]) -> T:
         """Add up `part(block)` over all blocks, as `sums.total` does."""
@@ -72,6 +70,10 @@ class Sample:
             levels={**self.levels, name: levels} if levels else self.levels,
             centres={name: 0.0, **self.centres},
         )
+
+    def with_treatment(self) -> Sample:
+        """The sample with its treatment as one more covariate."""
+        return self.with_column(self.treatment, lambda block: block.t, self.arms)
 
     def with_roles(self, *, treatment: str | None = None, outcome: str | None = None) -> Sample:
         """The sample with other columns as its treatment or outcome, and not as covariates.

@@ -1,1 +1,1 @@
-"""Balance and overlap, from a sample and weights or scores."""
+"""Positivity, balance and calibration, from a sample and its weights or propensity scores."""

@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, Floats
+from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.targets import in_arm
 from causalgraph.display.tables import BalanceTable
+from causalgraph.errors import MethodError
 from causalgraph.models.basis import Basis
-from causalgraph.models.terms import Term
+from causalgraph.models.terms import Term, as_names, read_terms
 
 _CAPTION = (
     "An SMD is the treated mean less the control mean, over the root of the mean of the two "
@@ -66,3 +67,33 @@ def _moments(sample: Sample, basis: Basis, weights: Callable[[Block], Floats]) -
     means = sums / total
     unbiased = np.maximum(1 - weight_squares / total**2, 1e-12)
     return np.array([means, np.maximum(squares / total - means**2, 0) / unbiased])[:, :, 1:]
+
+
+def standardised_gaps(
+    sample: Sample, before: ByRow, after: ByRow | None, terms: list[str] | None
+) -> dict[str, pd.DataFrame]:
+    """What each estimate's weights give for each term, in its standard deviations from its mean.
+
+    There is a frame of estimates by terms for `smd_before`, and one for `smd_after`.
+    """
+    if after is None:
+        raise MethodError(
+            "This method gives rows no weights, so it has no balance. Use DoublyRobust."
+        )
+    chosen = read_terms(None if terms is None else as_names(terms, "terms"), sample.covariates)
+    basis = replace(Basis.of(chosen, sample), centres_products=False)
+
+    def part(block: Block) -> tuple[Floats, Floats, Floats, Floats]:
+        design, weight = basis.design(block), block.w[None]
+        own = map(design.sums, (weight, before(block), after(block)))
+        return design.powered(2).sums(weight), *own  # type: ignore[return-value]
+
+    squares, sums, *weighted = sample.sum(part)
+    means, squares = sums / sums[0, 0], squares / sums[0, 0]
+    variances = squares - means**2
+    spread = np.sqrt(np.where(variances > 1e-13 * squares, variances, np.inf))
+    names = pd.Index([name for name, _ in basis.layout(sample)[1:]], name="term", dtype=str)
+    return {
+        column: pd.DataFrame(((each - each[:, :1] * means) / spread)[:, 1:].round(12), None, names)
+        for column, each in zip(("smd_before", "smd_after"), weighted, strict=True)
+    }

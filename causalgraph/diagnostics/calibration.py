@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -10,7 +12,11 @@ from causalgraph.data.sample import Sample
 from causalgraph.data.sums import sums_by
 from causalgraph.diagnostics.targets import chances
 from causalgraph.display.tables import Captioned
-from causalgraph.models.fitted import Fitted
+from causalgraph.errors import Caveat
+from causalgraph.models.basis import Basis
+from causalgraph.models.families import classes
+from causalgraph.models.fitted import Fitted, Given, Response
+from causalgraph.models.newton import fit_glms
 
 _GROUPS = 10
 
@@ -40,7 +46,7 @@ def calibration(sample: Sample, score: Fitted) -> Captioned:
     )
 
 
-def calibration_notes(sample: Sample, score: Fitted) -> tuple[str, ...]:
+def calibration_caveats(sample: Sample, score: Fitted) -> tuple[Caveat, ...]:
     """A caveat with the table, if the scores are off beyond chance and by enough to matter."""
     from scipy.special import chdtrc
 
@@ -49,8 +55,29 @@ def calibration_notes(sample: Sample, score: Fitted) -> tuple[str, ...]:
     gap = np.average((table["share_treated"] - table["mean_score"]).abs(), weights=table["rows"])
     if chdtrc(len(table), (table["z"] ** 2).sum()) > 0.001 or gap < 0.1 * min(share, 1 - share):
         return ()
-    return (
+    text = (
         "The scores are badly calibrated, so weights made from them mislead; a smoother model, "
         "such as Spline, would do better. The calibration table:\n"
-        + pd.DataFrame(table).round(3).to_string(),
     )
+    return (Caveat(text + pd.DataFrame(table).round(3).to_string(), "calibration"),)
+
+
+def recalibrated(sample: Sample, score: Fitted, floor: Floats | float) -> Fitted:
+    """Platt's scaling: a logit of the treatment on the log odds of the scores plus a floor."""
+    names = [f"odds {arm}" for arm in range(1, len(sample.arms))]
+    names = [sample.spare_name(name) for name in names]
+
+    def with_odds(block: Block) -> Block:
+        logs = np.log(chances(score, block) + floor)
+        odds = dict(zip(names, logs[1:] - logs[0], strict=True))
+        return replace(block, columns={**block.columns, **odds}, memo={})
+
+    odds = replace(sample.map(with_odds), levels={}, centres=dict.fromkeys(names, 0.0))
+    basis = Basis.of([(name,) for name in names], odds)
+    (fit,) = fit_glms(odds, basis, [treatment_response(sample)])
+    return Given(lambda block: fit.predict(with_odds(block)))
+
+
+def treatment_response(sample: Sample) -> Response:
+    """The arm, as what a propensity model predicts."""
+    return Response("the treatment", classes(len(sample.arms)), lambda block: block.t)

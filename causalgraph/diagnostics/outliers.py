@@ -6,11 +6,12 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
+from causalgraph.errors import Caveat
 
 _SUSPICIOUS = 3  # times the error of plain means
 
 
-def far_values(sample: Sample, error: float) -> tuple[str, ...]:
+def far_values(sample: Sample, error: float) -> tuple[Caveat, ...]:
     """A caveat for each row that holds most of a column's variance, if `error` is oddly large."""
     names = [name for name in sample.covariates if name not in sample.levels]
     plain = np.sqrt(sample.outcome_variance * (1 / sample.counts[:2]).sum())
@@ -28,7 +29,9 @@ def far_values(sample: Sample, error: float) -> tuple[str, ...]:
         return [(names[i], block.columns[names[i]][at], block.row[at]) for i, at in found]
 
     return tuple(
-        f"Row {row + 1 if sample.index is None else sample.index[row]} has {name} = {value:g}, "
-        "far from all others, and the interval is wide. Correct it if it is a code or a slip."
+        Caveat(
+            f"Row {row + 1 if sample.index is None else sample.index[row]} has {name} = {value:g}, "
+            "far from all others, and the interval is wide. Correct it if it is a code or a slip."
+        )
         for name, value, row in sample.sum(far)
     )

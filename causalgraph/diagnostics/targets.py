@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from causalgraph.data.block import Block, Floats, ones
+from causalgraph.data.sample import Sample
 from causalgraph.models.fitted import Fitted, Rows
 
 _LEAST_CHANCE = 1e-12  # only so that 0 / 0 never arises; the overlap rule acts long before
@@ -42,6 +43,15 @@ class Target:
         if score is not None and len(self.tilted) > 1:
             return block.w * self.tilt(chances(score, block))
         return block.w if self.arm is None else block.w * (block.t == self.arm)
+
+    def in_words(self, used: Sample, is_narrowed: bool = False) -> str:
+        """The population among the rows that a fit used."""
+        if (arm := self.arm) is not None:
+            group = ("untreated", "treated")[arm]
+            return f"the {used.counts[arm]:,} {group} rows ({used.treatment} = {used.arms[arm]})"
+        if self.tilted:
+            return f"the overlap population of {used.n:,} rows (those that could go either way)"
+        return f"{'the' if is_narrowed else 'all'} {used.n:,} rows"
 
 
 TARGETS = {

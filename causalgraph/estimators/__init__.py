@@ -1,1 +1,1 @@
-"""One module for each method, and the `Effect` that all of them return."""
+"""The estimation pipeline, and the methods that adjust for covariates."""

@@ -13,20 +13,22 @@ import pandas as pd
 from causalgraph.data.block import Array, Block, Floats, Ints, Mask
 from causalgraph.data.sample import Sample
 from causalgraph.data.sums import Keyed
-from causalgraph.diagnostics.separation import separating_columns
+from causalgraph.diagnostics.positivity import separating_columns
 from causalgraph.diagnostics.targets import in_arm
-from causalgraph.errors import MethodError, OverlapError, listing, suggestion
-from causalgraph.estimators.arm_method import ArmMethod
-from causalgraph.estimators.armfit import ArmFit, Parts, Task
-from causalgraph.estimators.request import FrozenDict, require_whole
-from causalgraph.estimators.scores import gauged, overlap_caveats
+from causalgraph.errors import MethodError, OverlapError, listing, require_whole, suggestion
+from causalgraph.estimators.adjustment import AdjustingMethod
+from causalgraph.estimators.arms import ArmFit
+from causalgraph.estimators.scores import Task
+from causalgraph.inference.stacking import Parts
+from causalgraph.models import Spline
 from causalgraph.models.fitted import Given
+from causalgraph.values import FrozenDict
 
 Bins = int | Sequence[float]
 
 
 @dataclass(frozen=True)
-class Conditioning(ArmMethod):
+class Conditioning(AdjustingMethod):
     """The difference of means within each cell of the adjustment set, averaged over the target.
 
     `bins` coarsens number columns: a count of equally filled bins for all of them, or for each
@@ -53,10 +55,8 @@ class Conditioning(ArmMethod):
             "shares."
         )
 
-    def fit(self, sample: Sample, task: Task) -> ArmFit:
+    def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
         cells = _Cells(sample.covariates, self._edges(sample))
-        # Within a bin the groups can still part, which the cells' own shares would not show.
-        within_bins = gauged(sample, None, task).caveats if cells.edges else ()
         count, target, centre = len(sample.arms), task.target, sample.centres[sample.outcome]
 
         def part(block: Block) -> Keyed:
@@ -75,8 +75,9 @@ class Conditioning(ArmMethod):
         weight = np.where(rows > 0, weight, 1)
         cell_means = total / weight
         means = cell_means @ share
-        # A row stands in for its cell's mean, which hides a part of its variance: all, if alone.
-        factor, inflation = share / weight, np.sqrt(rows / np.maximum(rows - 1, 1))
+        # HC2: a row hides a part of its variance in its cell's mean. One that is alone there hides
+        # all, and is given the variance pooled over the other cells.
+        factor, hc2 = share / weight, np.sqrt(rows / np.maximum(rows - 1, 1))
         within = (squares / weight - cell_means**2) * rows
         pooled = within.sum(axis=1) / np.maximum((rows - 1).clip(0).sum(axis=1), 1)
         chances, size = held[1:] / held.sum(axis=0), sums[0].sum()
@@ -89,19 +90,24 @@ class Conditioning(ArmMethod):
 
         def parts(block: Block) -> Parts:
             predicted = cell_means[:, place(block)]
-            residual = (block.y - centre - predicted) * inflation[:, place(block)]
+            residual = (block.y - centre - predicted) * hc2[:, place(block)]
             covariate = (predicted - means[:, None]) * (target.weight(block) / size)
+            is_alone = (rows[:, place(block)] == 1) & (weights(block) > 0)
+            pooled_noise = np.copysign(np.sqrt(pooled.clip(0))[:, None], predicted - means[:, None])
+            residual = np.where(is_alone, pooled_noise, residual)
+            covariate = np.where(is_alone, 0, covariate)
             return Parts(weights(block) * residual, covariate)
 
-        score = Given(lambda block: chances[:, place(block)])
         return ArmFit(
             sample=sample,
-            means=means + centre,
+            task=task,
+            values=means + centre,
             parts=parts,
+            has_hc2=True,
             weights=lambda block: weights(block).sum(axis=0),
-            score=score,
-            unseen_variance=pooled * ((rows == 1) @ share**2),
-            caveats=overlap_caveats(sample, score, task) or within_bins,
+            score=Given(lambda block: chances[:, place(block)]),
+            # Within a bin the groups can still part, which the cells' own shares would not show.
+            gauge=Spline() if cells.edges else None,
         )
 
     def _edges(self, sample: Sample) -> dict[str, Floats]:

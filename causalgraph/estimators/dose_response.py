@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -11,32 +11,39 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from causalgraph.data.block import ByRow
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import open_source
-from causalgraph.diagnostics.overlap import Overlap
-from causalgraph.diagnostics.targets import TARGETS
+from causalgraph.diagnostics.balance import standardised_gaps
+from causalgraph.diagnostics.positivity import Overlap, level_overlap
+from causalgraph.diagnostics.targets import TARGETS, in_arm
 from causalgraph.display.plots import curve
 from causalgraph.display.tables import BalanceTable
 from causalgraph.display.text import Printable
-from causalgraph.errors import DataError, MethodError, OverlapError, listing, suggestion
-from causalgraph.estimators.arm_method import ArmMethod
-from causalgraph.estimators.armfit import ArmFit, Task
-from causalgraph.estimators.dose import support, tables
-from causalgraph.estimators.dose.effect import as_doses
-from causalgraph.estimators.dose.fit import (
-    DoseFit,
-    assign,
-    describe,
-    fit_doses,
-    require_dose_method,
+from causalgraph.errors import (
+    Caveat,
+    DataError,
+    MethodError,
+    OverlapError,
+    listing,
+    suggestion,
+    warn_of,
 )
-from causalgraph.estimators.estimate import warn_of
-from causalgraph.estimators.inference import quantile, spreads_of
-from causalgraph.estimators.methods import method_for
-from causalgraph.estimators.population import whom, whose_rows
-from causalgraph.estimators.request import Method, Options, Request, plain
-from causalgraph.estimators.scales import wilson
+from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
+from causalgraph.estimators.arms import ArmFit
+from causalgraph.estimators.dose import support
+from causalgraph.estimators.dose.effect import DoseFit
+from causalgraph.estimators.dose.fit import assign
+from causalgraph.estimators.effect import remarks
+from causalgraph.estimators.estimate import judge_positivity
+from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.methods import MethodName, method_for
+from causalgraph.estimators.options import Missing, Options, as_doses
+from causalgraph.estimators.scores import Task
 from causalgraph.identification import Estimand
+from causalgraph.inference.covariance import Covariance
+from causalgraph.inference.intervals import quantile, wilson
+from causalgraph.values import Result, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,17 +53,18 @@ _RARE = 0.01  # a share of the rows
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class DoseResponse(Printable):
+class DoseResponse(Printable, Result):
     """Mean outcomes by level or dose, each about the same population."""
 
     request: Request
-    fit: ArmFit
+    fit: AdjustedFit
+    covariance: Covariance
     _table: pd.DataFrame
     n: int
     n_dropped: int
     population: str
     notes: tuple[str, ...] = ()
-    caveats: tuple[str, ...] = ()
+    caveats: tuple[Caveat, ...] = ()
 
     @property
     def table(self) -> pd.DataFrame:
@@ -65,9 +73,7 @@ class DoseResponse(Printable):
 
     def describe(self) -> str:
         """A methods paragraph."""
-        method: Any = self.request.method
-        fit = self.fit
-        return describe(method, fit.doses) if isinstance(fit, DoseFit) else str(method.describe())
+        return self.fit.describe() if isinstance(self.fit, DoseFit) else self.fit.method.describe()
 
     def sections(self) -> list[str | pd.DataFrame]:
         estimand, level = self.request.estimand, self.request.options.level
@@ -90,8 +96,7 @@ class DoseResponse(Printable):
             "n_dropped": self.n_dropped,
             "population": self.population,
             "method": request.method,
-            "options": asdict(request.options),
-            "notes": self.caveats + self.notes,
+            **remarks(request, self.notes, self.caveats),
         }
         return plain(found)  # type: ignore[no-any-return]
 
@@ -101,7 +106,7 @@ class DoseResponse(Printable):
 
     def balance(self, terms: list[str] | None = None) -> BalanceTable:
         """How far the rows behind each mean are from everyone, by level or dose and by term."""
-        index, gaps = _index(self.fit), tables.standardised_gaps(self.fit, terms)
+        index, gaps = _index(self.fit), _gaps(self.fit, terms)
         columns = {name: each.set_axis(index).loc[self._table.index] for name, each in gaps.items()}
         return BalanceTable(
             pd.DataFrame({name: each.stack() for name, each in columns.items()}),
@@ -111,9 +116,10 @@ class DoseResponse(Printable):
 
     def overlap(self) -> Overlap:
         """Each level's or dose's effective sample size, and its share of unsupported rows."""
-        if isinstance(self.fit, DoseFit):
-            return tables.dose_overlap(self.fit)
-        return tables.level_overlap(self.fit, _index(self.fit))
+        fit: Any = self.fit
+        if isinstance(fit, DoseFit):
+            return fit.overlap()
+        return level_overlap(fit.sample, fit.scores[0], _index(fit), self.covariance.effective_rows)
 
 
 def dose_response(
@@ -121,12 +127,12 @@ def dose_response(
     data: object,
     at: Any = None,
     *,
-    method: Method | str | None = None,
+    method: Method | MethodName | None = None,
     categorical: Sequence[str] = (),
     event: Any = None,
     amounts: Sequence[str] = (),
     missing_codes: Mapping[str, Sequence[Any]] | None = None,
-    missing: str = "error",
+    missing: Missing = "error",
     weights: str | None = None,
     cluster: str | None = None,
     level: float = 0.95,
@@ -142,40 +148,51 @@ def dose_response(
     >>> curve.table["value"].round(6).to_dict()
     {'a': 2.0, 'b': 5.0, 'c': 9.0}
     """
+    options = Options.of(locals())
     if not isinstance(estimand, Estimand) or estimand.strategy != "backdoor":
         raise MethodError(
             "dose_response needs a backdoor estimand, from cg.identify(graph, treatment, outcome). "
             "For other designs use cg.estimate."
         )
     chosen = method_for("backdoor", method)
-    if not isinstance(chosen, ArmMethod) or chosen.default_target() != "ate":
+    if not isinstance(chosen, AdjustingMethod) or chosen.default_target() != "ate":
         raise MethodError(f"{chosen!r} gives no means for everyone. Use DoublyRobust.")
-    options = Options(
-        None,
-        None,
-        categorical,
-        missing,
-        weights,
-        cluster,
-        event,
-        missing_codes,
-        amounts,
-        level=level,
-        seed=seed,
-    )
     request = Request(estimand, open_source(data), chosen, options)
     named = _named(at)
     sample = _rows(request, chosen, named)
-    fit = (_along_levels if sample.arms else _along_doses)(request, sample, named)
+    task = Task(TARGETS["ate"], seed)
+    notes: list[str] = []
+    if sample.arms:
+        sample, task = (
+            _levels_first(sample, named),
+            replace(task, arms=max(len(set(named or sample.arms)), 2)),
+        )
+    else:
+        chosen.require_doses(request)
+        task, notes = _at_doses(sample, chosen, task, named)
+    try:
+        fit = chosen.solve(sample, task).described(options)
+        caveats = judge_positivity(fit)
+    except OverlapError as error:
+        if not sample.arms:
+            raise
+        raise OverlapError(
+            f"Not everyone could have got each level of {sample.treatment!r}. Name those that all "
+            f"could in at=, or compare two levels with cg.estimate. {error}"
+        ) from None
+    if not sample.arms and named is None:  # a curve's ends are nearly always thin, and unasked for
+        notes, caveats = [*caveats, *notes], ()
+    covariance = fit.covariance_of(fit.estimates)
     result = DoseResponse(
         request=request,
         fit=fit,
-        _table=_table(fit, level).iloc[: named and len(set(named))],
-        n=fit.sample.n,
-        n_dropped=sample.n_given - fit.sample.n,
-        population=whom(fit.sample, TARGETS["ate"], fit.restrictions) + whose_rows(sample, options),
-        notes=fit.notes,
-        caveats=fit.caveats,
+        covariance=covariance,
+        _table=_table(fit, covariance, level).iloc[: named and len(set(named))],
+        n=fit.n,
+        n_dropped=fit.n_dropped,
+        population=fit.population,
+        notes=(*sample.notes, *fit.notes, *notes),
+        caveats=(*caveats, *fit.caveats),
     )
     warn_of(result.caveats)
     return result
@@ -191,19 +208,19 @@ def _named(at: Any) -> list[Any] | None:
     return named
 
 
-def _rows(request: Request, method: ArmMethod, named: list[Any] | None) -> Sample:
+def _rows(request: Request, method: AdjustingMethod, named: list[Any] | None) -> Sample:
     """A few numbers are levels, unless all are asked for and some are rare, as a count's are."""
-    sample = method.sample(request, every_level=True)
+    sample = method.prepare(request, every_level=True)
     if named is not None or len(sample.arms) <= 2 or sample.counts.min() >= _RARE * sample.n:
         return sample
     are_numbers = all(isinstance(arm, Real) for arm in sample.arms)
     if are_numbers and sample.treatment not in request.options.categorical:
-        return method.sample(request)
+        return method.prepare(request)
     return sample
 
 
-def _along_levels(request: Request, sample: Sample, named: list[Any] | None) -> ArmFit:
-    """The means of the named levels, which are put first, so that only they need overlap."""
+def _levels_first(sample: Sample, named: list[Any] | None) -> Sample:
+    """The sample with the named levels as its first arms, so that only they need positivity."""
     arms = list(sample.arms)
     for level in named or ():
         if np.ndim(level) or level not in arms:
@@ -213,49 +230,47 @@ def _along_levels(request: Request, sample: Sample, named: list[Any] | None) -> 
                 f"are {listing(map(repr, arms), 30)}; name some of those."
             )
     order = list(dict.fromkeys(map(arms.index, [*(named or ()), *arms])))
-    codes, count = np.argsort(order), max(len(set(named or arms)), 2)
+    codes = np.argsort(order)
     sample = sample.map(lambda block: block.changed(t=codes[block.t]))
-    sample = replace(sample, arms=tuple(arms[place] for place in order))
-    method: Any = request.method
-    try:
-        return method.run(sample, Task(TARGETS["ate"], request.options.seed, count))  # type: ignore[no-any-return]
-    except OverlapError as error:
-        raise OverlapError(
-            f"Not everyone could have got each level of {sample.treatment!r}. Name those that all "
-            f"could in at=, or compare two levels with cg.estimate. {error}"
-        ) from None
+    return replace(sample, arms=tuple(arms[place] for place in order))
 
 
-def _along_doses(request: Request, sample: Sample, named: list[Any] | None) -> DoseFit:
-    method, seed, name = require_dose_method(request), request.options.seed, sample.treatment
+def _at_doses(
+    sample: Sample, method: AdjustingMethod, task: Task, named: list[Any] | None
+) -> tuple[Task, list[str]]:
+    """The task at the named doses, or else on a supported grid, with a note if that was cut."""
     if named is not None:
-        doses = pd.unique(as_doses(named, name))
-        support.Observed(sample).require(doses)
-    assignment, left_out = assign(sample, method, seed), 0
-    if named is None:
-        doses, left_out = support.supported_grid(sample, assignment)
-    thin = support.require_support(sample, doses, support.unsupported(sample, assignment, doses))
-    fit = fit_doses(sample, method, assignment, doses, seed)
-    if named is not None:
-        return replace(fit, caveats=thin)
-    # The ends of a curve are nearly always thin, so doses that nobody asked for raise no warning.
+        return replace(task, doses=pd.unique(as_doses(named, sample.treatment))), []
+    folds = getattr(method, "folds", None)
+    assignment = assign(sample, method.models()[-1], method.score_model(), folds, task.seed)
+    doses, left_out = support.supported_grid(sample, assignment)
     cut = f"{left_out} doses are left out: too many rows have almost no counterpart near them."
-    return replace(fit, notes=(*thin, cut) if left_out else thin)
+    return replace(task, doses=doses), [cut] * bool(left_out)
 
 
-def _index(fit: ArmFit) -> pd.Index[Any]:
-    values: Any = fit.doses if isinstance(fit, DoseFit) else list(fit.sample.arms[: len(fit.means)])
+def _index(fit: AdjustedFit) -> pd.Index[Any]:
+    values: Any = list(fit.sample.arms[: len(fit.values)]) or fit.task.doses
     return pd.Index(values, name=fit.sample.treatment)  # type: ignore[no-any-return]
 
 
-def _table(fit: ArmFit, level: float) -> pd.DataFrame:
-    spreads, values = spreads_of(fit.sample, fit.influence, tables.loads_of(fit)), fit.means
-    errors = np.array([spread.se for spread in spreads])
-    unseen = 0.0 if fit.unseen_variance is None else fit.unseen_variance
-    widths = np.sqrt((errors * [spread.stretch for spread in spreads]) ** 2 + unseen)
-    reach = np.array([quantile(level, spread.df) for spread in spreads])
-    low, high = values - reach * widths, values + reach * widths
+def _gaps(fit: AdjustedFit, terms: list[str] | None) -> dict[str, pd.DataFrame]:
+    if isinstance(fit, DoseFit):
+        return fit.gaps(terms)
+    assert isinstance(fit, ArmFit)
+    count, weights = len(fit.values), fit.balancing_weights()
+
+    def by_arm(weights: ByRow) -> ByRow:
+        totals = fit.sample.sum(lambda block: in_arm(block, count) @ weights(block))
+        return lambda block: in_arm(block, count) * weights(block) / totals[:, None]
+
+    return standardised_gaps(fit.sample, by_arm(lambda b: b.w), weights and by_arm(weights), terms)
+
+
+def _table(fit: AdjustedFit, covariance: Covariance, level: float) -> pd.DataFrame:
+    values, errors = fit.values, covariance.se
+    reach = np.array([quantile(level, df) for df in covariance.df])
+    low, high = values - reach * errors, values + reach * errors
     if fit.sample.is_binary:
         values = values.clip(0, 1)
-        low, high = wilson(values, widths**2, tables.effective_sizes(fit), reach)
+        low, high = wilson(values, errors**2, covariance.effective_rows, reach)
     return pd.DataFrame({"value": values, "se": errors, "low": low, "high": high}, _index(fit))

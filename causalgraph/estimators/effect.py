@@ -1,31 +1,35 @@
-"""The result of every method."""
+"""The result of every method, and several of them side by side."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
-from causalgraph.display.tables import EffectTable
+from causalgraph.display.tables import BalanceTable, Captioned, EffectTable
 from causalgraph.display.text import Printable, number, p_is
-from causalgraph.errors import MethodError
-from causalgraph.estimators.request import Method, Request, plain, require_choice
+from causalgraph.errors import CausalGraphError, Caveat, MethodError, require_choice
+from causalgraph.estimators.fit import Fit
+from causalgraph.estimators.method import Method, Request
+from causalgraph.inference.covariance import Covariance
+from causalgraph.inference.intervals import Interval
+from causalgraph.values import FrozenDict, Result, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from causalgraph.diagnostics.overlap import Overlap
-    from causalgraph.display.tables import BalanceTable
+    from causalgraph.diagnostics.positivity import Overlap
+    from causalgraph.estimators.propensity import Propensity
 
 _SCALE_WORDS = {"difference": "", "ratio": "a ratio of ", "odds_ratio": "an odds ratio of "}
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Effect(Printable):
-    """An estimate with its interval, and whom it is about. Each design adds its own details.
+class Effect(Printable, Result):
+    """An estimate with its confidence interval and its population. Each design adds details.
 
     >>> data = pd.DataFrame({"t": [0, 0, 0, 1, 1, 1], "y": [1, 2, 3, 4, 5, 6]})
     >>> effect = cg.estimate(cg.identify(cg.Graph("t -> y"), "t", "y"), data)
@@ -37,19 +41,122 @@ class Effect(Printable):
     plot_kinds: ClassVar[Mapping[str, str]] = {"effect": "The estimate and its interval."}
 
     request: Request
-    value: float
-    se: float  # of the logarithm, for a ratio
-    ci: tuple[float, float]
-    p_value: float
-    n: int
-    n_dropped: int
-    population: str  # completes "The effect is about ..."
-    comparison: str  # completes "The effect of ...", as "quit = 1 against 0" does
+    fit: Fit
+    covariance: Covariance
+    inference: Interval
     notes: tuple[str, ...] = ()  # what a reader should know of this result
-    caveats: tuple[str, ...] = ()  # the same, and also raised as warnings
-    by_cluster: pd.Series[float] | None = None  # each cluster's influence
-    groups: Mapping[Any, Effect] = field(default_factory=lambda: MappingProxyType({}))
-    groups_p_value: float | None = None  # of the test that the groups' effects differ
+    caveats: tuple[Caveat, ...] = ()  # the same, and also raised as warnings
+    related: Mapping[str, Effect | CausalGraphError] = field(default_factory=dict)
+    groups: Mapping[Any, Effect] = field(default_factory=FrozenDict)
+    groups_p_value: float | None = None  # of the test that the groups' effects are equal
+
+    if TYPE_CHECKING:  # what the effects of particular designs add, for editors and type checkers
+
+        @property
+        def treated(self) -> Any: ...
+        @property
+        def control(self) -> Any: ...
+        @property
+        def means(self) -> Mapping[Any, float]: ...
+        @property
+        def weights(self) -> pd.Series[float] | None: ...
+        @property
+        def effective_size(self) -> dict[Any, float]: ...
+        @property
+        def propensity(self) -> Propensity | None: ...
+        @property
+        def pairs(self) -> pd.DataFrame | None: ...
+        @property
+        def strata(self) -> pd.DataFrame | None: ...
+        @property
+        def first_stage_f(self) -> float | None: ...
+        @property
+        def effective_f(self) -> float: ...
+        @property
+        def confidence_set(self) -> tuple[tuple[float, float], ...]: ...
+        @property
+        def is_weak(self) -> bool: ...
+        @property
+        def bandwidth(self) -> float: ...
+        @property
+        def bias_bandwidth(self) -> float: ...
+        @property
+        def n_near(self) -> tuple[int, int]: ...
+        @property
+        def events(self) -> pd.DataFrame: ...
+        @property
+        def donors(self) -> pd.Series[float]: ...
+        @property
+        def paths(self) -> pd.DataFrame: ...
+        @property
+        def placebos(self) -> pd.DataFrame: ...
+        @property
+        def misfit(self) -> float: ...
+        @property
+        def has_spillover(self) -> bool: ...
+        @property
+        def spillover(self) -> Effect: ...
+
+    @property
+    def value(self) -> float:
+        """The estimate."""
+        return self.inference.value
+
+    @property
+    def se(self) -> float:
+        """The standard error; of the logarithm, for a ratio."""
+        return self.inference.se
+
+    @property
+    def ci(self) -> tuple[float, float]:
+        """The confidence interval."""
+        return self.inference.ci
+
+    @property
+    def p_value(self) -> float:
+        """The p-value of no effect, which agrees with the interval."""
+        return self.inference.p_value
+
+    @property
+    def df(self) -> float:
+        """The interval's degrees of freedom; infinite for a normal one."""
+        return self.inference.df
+
+    @property
+    def interval(self) -> str:
+        """The kind of interval: "Wald" for `value ± t(df) * se`, or the name of another."""
+        return self.inference.kind
+
+    @property
+    def n(self) -> int:
+        """The number of rows used."""
+        return self.fit.n
+
+    @property
+    def n_dropped(self) -> int:
+        """The number of rows left out."""
+        return self.fit.n_dropped
+
+    @property
+    def population(self) -> str:
+        """Whom the effect is about, in words."""
+        return self.fit.population
+
+    @property
+    def comparison(self) -> str:
+        """What is compared, in words such as "quit = 1 against 0"."""
+        return self.fit.comparison
+
+    @property
+    def models(self) -> pd.DataFrame:
+        """Each nuisance model's terms, and its error on held-out rows beside that of the mean."""
+        fits = [(role, fit) for role, each in self.fit.nuisance.items() for fit in each]
+        rows = {(role, *fit.summary(self.fit.sample)): None for role, fit in fits}
+        columns = ["model", "response", "terms", "metric", "error", "baseline"]
+        return Captioned(
+            pd.DataFrame(list(rows), columns=columns).set_index("model"),
+            "error is on held-out rows, and baseline is that of predicting the mean for all.",
+        )
 
     @property
     def estimand(self) -> Any:
@@ -76,15 +183,12 @@ class Effect(Printable):
         """The interval's confidence level."""
         return self.request.options.level
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # it is immutable
-
     def sentence(self) -> str:
         """The answer in words, with its interval and population."""
         return (
             f"The effect of {self.comparison} on {self.estimand.outcome} is "
-            f"{_SCALE_WORDS[self.scale]}{number(self.value)} ({100 * self.level:g}% interval "
-            f"{number(self.ci[0])} to {number(self.ci[1])}), for {self.population}."
+            f"{_SCALE_WORDS[self.scale]}{number(self.value)}{self._unit} ({100 * self.level:g}% "
+            f"interval {number(self.ci[0])} to {number(self.ci[1])}), for {self.population}."
         )
 
     def describe(self) -> str:
@@ -100,10 +204,10 @@ class Effect(Printable):
             *(f"  {note}" for note in (*self.caveats, *self.notes)),
         ]
         if self.groups:
-            parts += [
-                pd.DataFrame(self._group_table())[["value", "se", "low", "high", "p_value", "n"]],
-                f"Test that the groups' effects are equal: {p_is(self.groups_p_value or 0)}.",
-            ]
+            table = pd.DataFrame(effect_table(self._named_groups()))
+            parts.append(table[["value", "se", "low", "high", "p_value", "n"]])
+        if self.groups_p_value is not None:
+            parts.append(f"Test that the groups' effects are equal: {p_is(self.groups_p_value)}.")
         return parts
 
     def details(self) -> dict[str, Any]:
@@ -113,9 +217,9 @@ class Effect(Printable):
     def to_dict(self) -> dict[str, Any]:
         """The result and every option behind it, as plain values that strict JSON can hold."""
         names = ["value", "se", "ci", "p_value", "level", "target", "scale", "n", "n_dropped"]
-        names += ["population", "comparison", "method"]
+        names += ["df", "interval", "population", "comparison", "method"]
         found = {name: getattr(self, name) for name in names} | self.details()
-        found |= {"options": asdict(self.request.options), "notes": self.caveats + self.notes}
+        found |= remarks(self.request, self.notes, self.caveats)
         if self.groups:
             groups = {level: effect.to_dict() for level, effect in self.groups.items()}
             found |= {"groups": groups, "groups_p_value": self.groups_p_value}
@@ -133,13 +237,23 @@ class Effect(Printable):
         rows = {"all" if self.groups else self.method.name: self, **self._named_groups()}
         return effect_table(rows).plot(ax)
 
-    def balance(self) -> BalanceTable:
+    def balance(self, terms: list[str] | None = None) -> BalanceTable:
         """The groups' balance on each term, before and after adjustment."""
         raise self._lacks("balance")
 
     def overlap(self) -> Overlap:
         """How far the groups' scores overlap."""
         raise self._lacks("overlap")
+
+    @property
+    def _unit(self) -> str:
+        unit = self.fit.sample.units.get(self.estimand.outcome)
+        return f" {unit}" if unit and self.scale == "difference" else ""
+
+    def _related(self, name: str) -> Effect:
+        if isinstance(found := self.related[name], CausalGraphError):
+            raise type(found)(*found.args)
+        return found
 
     def _lacks(self, what: str) -> MethodError:
         return MethodError(
@@ -151,8 +265,11 @@ class Effect(Printable):
         by = self.request.options.by
         return {f"{by} = {level}": effect for level, effect in self.groups.items()}
 
-    def _group_table(self) -> EffectTable:
-        return effect_table(self._named_groups())
+
+def remarks(request: Request, notes: Iterable[str], caveats: Iterable[Caveat]) -> dict[str, Any]:
+    """The options, notes and caveats, as every result's `to_dict` ends."""
+    options = {each.name: getattr(request.options, each.name) for each in fields(request.options)}
+    return {"options": options, "notes": list(notes), "caveats": list(caveats)}
 
 
 def effect_table(effects: Mapping[Any, Effect]) -> EffectTable:
@@ -173,3 +290,28 @@ def effect_table(effects: Mapping[Any, Effect]) -> EffectTable:
     if len(set(questions)) > 1:
         table["effect_of"] = questions
     return EffectTable(table, caption)
+
+
+def compare(effects: Iterable[Effect] | Mapping[Any, Effect]) -> EffectTable:
+    """One frame of several effects, labelled by method or by the keys of a dict.
+
+    Its `.plot()` is a forest plot.
+
+    >>> data = pd.DataFrame({"t": [0, 0, 0, 1, 1, 1], "y": [1, 2, 3, 4, 5, 6]})
+    >>> estimand = cg.identify(cg.Graph("t -> y"), "t", "y")
+    >>> table = cg.compare([cg.estimate(estimand, data, m) for m in ("weighting", "regression")])
+    >>> table["value"].round(6).to_dict()
+    {'weighting': 3.0, 'regression': 3.0}
+    """
+    given = effects.values() if isinstance(effects, Mapping) else effects
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not listed or not all(isinstance(each, Effect) for each in listed):
+        raise MethodError("compare takes a list or dict of the effects that estimate returns.")
+    if isinstance(effects, Mapping):
+        return effect_table(effects)
+    seen: Counter[str] = Counter()
+    labelled = {}
+    for effect in listed:
+        seen[name := effect.method.name] += 1
+        labelled[name if seen[name] == 1 else f"{name} ({seen[name]})"] = effect
+    return effect_table(labelled)

@@ -7,17 +7,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats
+from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.separation import separating_columns
+from causalgraph.diagnostics.positivity import separating_columns
+from causalgraph.diagnostics.targets import in_arm
 from causalgraph.errors import OverlapError, listing
-from causalgraph.estimators.arm_method import ArmMethod
-from causalgraph.estimators.armfit import ArmFit, Task
-from causalgraph.estimators.augmented import augmented, outcome_in_arm
-from causalgraph.estimators.inference import ByRow
-from causalgraph.estimators.leftover import with_leftover_bias
-from causalgraph.estimators.scores import gauged
-from causalgraph.models import Logit
+from causalgraph.estimators.adjustment import NORMAL_ROWS, AdjustingMethod
+from causalgraph.estimators.aipw import aipw, outcome_in_arm, with_outcome_models
+from causalgraph.estimators.arms import ArmFit
+from causalgraph.estimators.scores import Task
+from causalgraph.models import Logit, Spline
 from causalgraph.models.basis import Basis
 from causalgraph.models.families import Family, Tilt
 from causalgraph.models.fitted import Response
@@ -25,11 +24,9 @@ from causalgraph.models.glm import Glm
 from causalgraph.models.newton import NotConverged, fit_glms
 from causalgraph.models.terms import as_names, read_terms
 
-_ROWS_PER_TERM = 100  # above this, leverage is negligible
-
 
 @dataclass(frozen=True)
-class EntropyBalancing(ArmMethod):
+class EntropyBalancing(AdjustingMethod):
     """Weights that give each arm exactly the target's mean of every term.
 
     `terms` are as for `Logit`: by default, each column once.
@@ -44,6 +41,10 @@ class EntropyBalancing(ArmMethod):
         if self.terms is not None:
             object.__setattr__(self, "terms", as_names(self.terms, "terms"))
 
+    @property
+    def is_textbook(self) -> bool:
+        return True
+
     def describe(self) -> str:
         terms = "each covariate" if self.terms is None else listing(self.terms, 30)
         return (
@@ -51,8 +52,7 @@ class EntropyBalancing(ArmMethod):
             "comes from the stacked estimating equations."
         )
 
-    def fit(self, sample: Sample, task: Task) -> ArmFit:
-        found = gauged(sample, None if self.terms is None else Logit(self.terms), task)
+    def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
         basis = Basis.of(read_terms(self.terms, sample.covariates), sample)
         arms = task.adjusted_arms(sample)
         tilts = dict(zip(arms, _tilts(sample, basis, task, arms), strict=True))
@@ -67,24 +67,23 @@ class EntropyBalancing(ArmMethod):
         # residuals are what the estimating equations give as each row's influence.
         weight: ByRow = lambda block: block.w * block.r * reweight(block)  # noqa: E731
         responses = [replace(outcome_in_arm(sample, arm, Family()), weight=weight) for arm in arms]
-        fits = fit_glms(sample, basis, responses)
+        # Few heavy rows balance their own noise away, which only their leverage shows.
+        is_small = self.terms is None and _effective_rows(sample, weight, task.arms) < NORMAL_ROWS
+        fits = fit_glms(sample, basis, responses, corrects=is_small)
         fit = replace(
-            augmented(sample, task, dict(zip(arms, fits, strict=True)), reweight), through=()
+            aipw(sample, task, dict(zip(arms, fits, strict=True)), reweight),
+            first_stages=(),
+            nuisance={},
+            gauge=Spline() if self.terms is None else Logit(self.terms),
         )
-        if sample.memory is None and any(each.rows < _ROWS_PER_TERM * each.rank for each in fits):
-            fit = replace(fit, unseen_variance=_hidden_by_leverage(fit, fits))
-        return found.attached(with_leftover_bias(fit, task) if self.terms is None else fit)
+        if self.terms is not None:
+            return fit
+        return replace(fit, debiased=lambda: with_outcome_models(fit))
 
 
-def _hidden_by_leverage(fit: ArmFit, fits: list[Glm]) -> Floats:
-    """What the jackknife adds to each mean's variance: heavy rows balance their own noise away."""
-    corrected, parts = [replace(each, corrects=True) for each in fits], fit.parts
-
-    def part(block: Block) -> Floats:
-        inflation = np.prod([each.inflation(block) for each in corrected], axis=0)
-        return parts(block).residual ** 2 @ (inflation**4 - 1)  # type: ignore[no-any-return]
-
-    return fit.sample.sum(part)
+def _effective_rows(sample: Sample, weight: ByRow, arms: int) -> float:
+    total, squares = sample.sum(lambda b: np.array([weight(b), weight(b) ** 2]) @ in_arm(b, arms).T)
+    return float((total**2 / squares).min())
 
 
 def _tilts(sample: Sample, basis: Basis, task: Task, arms: list[int]) -> list[Glm]:
@@ -101,8 +100,6 @@ def _tilts(sample: Sample, basis: Basis, task: Task, arms: list[int]) -> list[Gl
         tilts = fit_glms(sample, basis, [response(arm) for arm in arms])
     except NotConverged:
         raise _unreachable(sample, task, separating_columns(sample.pilot)) from None
-    if sample.memory is not None:  # a draw is fitted too loosely for the test below
-        return tilts
 
     def part(block: Block) -> tuple[Floats, Floats]:
         design, gaps = basis.design(block), np.vstack([tilt.residual(block) for tilt in tilts])
@@ -121,6 +118,7 @@ def _tilts(sample: Sample, basis: Basis, task: Task, arms: list[int]) -> list[Gl
 def _unreachable(sample: Sample, task: Task, terms: list[str]) -> OverlapError:
     return OverlapError(
         f"No weights can balance the groups for target={task.target.name!r}: the target's means "
-        f"lie outside what a group holds, most of all on {listing(terms)}. Balance fewer terms, "
-        "merge rare levels, or use Weighting with target='ato'."
+        f"lie outside what a group holds, most of all on {listing(terms)}. The groups are "
+        f"separated most by {listing(separating_columns(sample.pilot))}. Balance fewer terms, or "
+        "merge rare levels."
     )

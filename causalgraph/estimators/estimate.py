@@ -1,50 +1,65 @@
-"""From an estimand and data to an effect."""
+"""The pipeline: from an estimand and data to an effect, for every method."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from causalgraph.data.source import open_source
-from causalgraph.errors import CausalGraphWarning, MethodError, OverlapWarning, listing
+from causalgraph.diagnostics.positivity import Support
+from causalgraph.display.progress import progress
+from causalgraph.errors import (
+    CausalGraphError,
+    Caveat,
+    MethodError,
+    listing,
+    require_choice,
+    warn_of,
+)
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.groups import with_groups
-from causalgraph.estimators.methods import method_for
-from causalgraph.estimators.request import Method, Options, Request
+from causalgraph.estimators.fit import Fit
+from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.methods import MethodName, analysis_for, method_for
+from causalgraph.estimators.options import Missing, Options, Scale, TargetName
+from causalgraph.estimators.subgroups import Grouping
 from causalgraph.identification import Question
+from causalgraph.inference.intervals import wald
 
 
 def estimate(
     estimand: Question,
     data: object,
-    method: Method | str | None = None,
+    method: Method | MethodName | None = None,
     *,
-    target: str | None = None,
-    scale: str = "difference",
+    target: TargetName | None = None,
+    scale: Scale = "difference",
     treated: Any = None,
     control: Any = None,
-    categorical: Sequence[str] = (),
     event: Any = None,
+    categorical: Sequence[str] = (),
     amounts: Sequence[str] = (),
     missing_codes: Mapping[str, Sequence[Any]] | None = None,
-    missing: str = "error",
+    missing: Missing = "error",
     weights: str | None = None,
     cluster: str | None = None,
     by: str | None = None,
     level: float = 0.95,
     seed: int = 0,
 ) -> Effect:
-    """Estimate an effect, with its interval, or say why the data cannot give it.
+    """Estimate an effect, with its confidence interval, or say why the data cannot give it.
 
     `data` is a pandas, Polars, Arrow or Dask frame, or a path. `method` is a method or its
     snake-case name; the default suits the estimand, and is `DoublyRobust` for a backdoor one.
 
     `target` is whom the effect is about: "ate" (everyone), "att" (the treated), "atc" (the
     untreated) or "ato" (the overlap). `scale` is "difference", "ratio" or "odds_ratio". `treated`
-    and `control` name the levels compared, and `categorical` the number columns that are codes.
-    `missing` is "error", "drop" or "weight". `weights`, `cluster` and `by` name columns of
-    sampling weights, cluster labels and subgroups.
+    and `control` name the levels compared, and `event` the level of the outcome that counts.
+    `categorical` lists the number columns that are codes, and `amounts` those whose every number
+    is real. `missing_codes` gives each column's codes for a missing value, and `missing` is
+    "error", "drop" or "weight". `weights`, `cluster` and `by` name columns of sampling weights,
+    cluster labels and subgroups.
 
     >>> data = pd.DataFrame(
     ...     {"x": [1, 1, 1, 2, 2, 2], "t": [1, 0, 0, 1, 0, 0], "y": [5, 1, 3, 9, 4, 6]}
@@ -53,44 +68,126 @@ def estimate(
     >>> round(cg.estimate(estimand, data, cg.Conditioning(), target="att").value, 6)
     3.5
     """
+    keywords = dict(locals())
     if not isinstance(estimand, Question):
         raise MethodError(
             "The first argument must be an estimand, from cg.identify(graph, treatment, outcome) "
             f"or a design such as cg.Panel, not a {type(estimand).__name__}."
         )
     chosen = method_for(estimand.strategy, method)
-    target = chosen.default_target() if target is None else target
-    if target not in chosen.targets:
-        raise MethodError(
-            f"{type(chosen).__name__} cannot give target={target!r}. It gives "
-            f"{listing(map(repr, chosen.targets))}."
-            + " Weighting and DoublyRobust give 'ato'."
-            * (target == "ato")
-        )
-    options = Options(
-        treated,
-        control,
-        categorical,
-        missing,
-        weights,
-        cluster,
-        event,
-        missing_codes,
-        amounts,
-        target,
-        scale,
-        by,
-        level,
-        seed,
-    )
-    request = Request(estimand, open_source(data), chosen, options)
-    effect = request.answer() if by is None else with_groups(request, by)
+    options = Options.of(keywords | {"target": _target(chosen, target)})
+    effect = answer(Request(estimand, open_source(data), chosen, options))
     warn_of(effect.caveats)
     return effect
 
 
-def warn_of(caveats: Iterable[str]) -> None:
-    """Raise each caveat as a warning, at the line that called the public function."""
-    for caveat in caveats:
-        kind = OverlapWarning if "Overlap is thin" in caveat else CausalGraphWarning
-        warnings.warn(caveat, kind, stacklevel=3)
+def answer(request: Request) -> Effect:
+    """The steps of every estimate. A check that asks again comes in here, and is not warned."""
+    grouping = None if request.options.by is None else Grouping.of(request, request.options.by)
+    analysis = analysis_for(request)
+    sample = analysis.prepare(request)
+    fit = analysis.fit(sample, request)
+    effect = conclude(request, fit)
+    if grouping is None:
+        return effect
+    groups: dict[Any, Effect | CausalGraphError] = {}
+    for level in progress(grouping.levels, "Groups"):
+        try:
+            groups[level] = conclude(*grouping.fit(request, fit, level))
+        except CausalGraphError as error:
+            groups[level] = error
+    return grouping.attached(effect, groups)
+
+
+def conclude(request: Request, fit: Fit) -> Effect:
+    """From a fit to its effect: positivity, the contrast, its covariance and its interval."""
+    options = request.options
+    caveats = judge_positivity(fit, partial(_remedies, request))
+    value, gradient = fit.contrast(options.scale)
+    covariance = fit.covariance(gradient)
+    interval = wald(value, covariance.se[0], options.level, covariance.df[0])
+    interval = fit.refine(interval, covariance, options)
+    related = {name: _related(request, name, each) for name, each in fit.related.items()}
+    for name, each in related.items():
+        is_effect = isinstance(each, Effect)
+        found = each.caveats if isinstance(each, Effect) else [Caveat(str(each))]
+        caveats += tuple(c.within(f"For the {name}") if is_effect else c for c in found)
+    return (fit.result or Effect)(
+        request=request,
+        fit=fit,
+        covariance=covariance,
+        inference=interval.exp() if options.is_ratio else interval,
+        related=related,
+        notes=(*fit.sample.notes, *fit.notes, *interval.notes),
+        caveats=(*caveats, *fit.caveats, *interval.caveats),
+    )
+
+
+def judge_positivity(
+    fit: Fit, remedies: Callable[[Support], Iterable[str]] = lambda support: ()
+) -> tuple[Caveat, ...]:
+    """Refuse a fit whose population lacks support, or give a caveat where it is thin."""
+    supports = fit.support()
+    for support in supports:
+        if support.is_lacking:
+            ways = "; ".join(remedies(support))
+            raise support.refusal(
+                ways and f"These would work, each for another population: {ways}."
+            )
+    return tuple(support.caveat() for support in supports if support.is_thin)
+
+
+def _remedies(request: Request, support: Support) -> Iterator[str]:
+    """The other targets, and the trimming, that do give an answer. Each is tried, not assumed."""
+    if not support.alternatives or request.subgroup:
+        return
+    analysis = analysis_for(request)
+    sample, untried = analysis.prepare(request).pilot, dict(support.alternatives)
+    own, default = request.method, method_for(request.estimand.strategy, None)
+    for method in [own] if type(own) is type(default) else [own, default]:
+        name = type(method).__name__
+        for words, value in list(untried.items()):
+            if value in method.targets:
+                other = replace(request, method=method).with_options(target=value)
+                way = words if method is own else f"{name}() with {words}"
+            elif isinstance(value, float) and hasattr(method, "trim"):
+                other = replace(request, method=replace(method, trim=value))  # type: ignore[call-arg]
+                way = f"{name}({words})"
+            else:
+                continue
+            if _is_supported(other, sample):
+                del untried[words]
+                yield way
+
+
+def _is_supported(request: Request, sample: Any) -> bool:
+    try:
+        fit = analysis_for(request).fit(sample, request)
+        return not any(support.is_lacking for support in fit.support())
+    except CausalGraphError:
+        return False
+
+
+def _related(request: Request, name: str, fit: Fit | CausalGraphError) -> Effect | CausalGraphError:
+    """A further effect stands or falls by itself."""
+    try:
+        if isinstance(fit, CausalGraphError):
+            raise fit
+        return conclude(request, fit)
+    except CausalGraphError as error:
+        return type(error)(f"The {name} cannot be estimated. {error}")
+
+
+def _target(method: Method, target: str | None) -> str:
+    if target is None:
+        return method.default_target()
+    if not isinstance(target, str):
+        require_choice("target", target, method.targets)
+    if target not in method.targets:
+        raise MethodError(
+            f"{type(method).__name__} cannot give target={target!r}. It gives "
+            f"{listing(map(repr, method.targets))}."
+            + " Weighting and DoublyRobust give 'ato'."
+            * (target == "ato")
+        )
+    return target

@@ -3,25 +3,42 @@
 from __future__ import annotations
 
 from importlib import import_module
+from typing import Literal
 
-from causalgraph.errors import MethodError
-from causalgraph.estimators.request import Method, require_choice, snake_case
+from causalgraph.errors import MethodError, require_choice
+from causalgraph.estimators.method import Analysis, Method, Request
+from causalgraph.values import snake_case
 
+MethodName = Literal[
+    "conditioning",
+    "matching",
+    "stratification",
+    "weighting",
+    "entropy_balancing",
+    "regression",
+    "doubly_robust",
+    "two_stage",
+    "frontdoor",
+    "local_polynomial",
+    "diff_in_diff",
+    "synthetic_control",
+    "synthetic_did",
+]
 # A module loads on first use, so that a study pays only for its own method.
 _MODULES = {
-    "Conditioning": "conditioning",
-    "Matching": "matching",
-    "Stratification": "stratification",
-    "Weighting": "weighting",
-    "EntropyBalancing": "entropy",
-    "Regression": "regression",
-    "DoublyRobust": "doubly_robust",
-    "TwoStage": "two_stage",
-    "Frontdoor": "frontdoor",
-    "LocalPolynomial": "discontinuity",
-    "DiffInDiff": "panel",
-    "SyntheticControl": "panel",
-    "SyntheticDiD": "panel",
+    "Conditioning": "estimators.conditioning",
+    "Matching": "estimators.matching",
+    "Stratification": "estimators.stratification",
+    "Weighting": "estimators.aipw",
+    "EntropyBalancing": "estimators.entropy",
+    "Regression": "estimators.regression",
+    "DoublyRobust": "estimators.aipw",
+    "TwoStage": "designs.iv",
+    "Frontdoor": "designs.frontdoor",
+    "LocalPolynomial": "designs.discontinuity",
+    "DiffInDiff": "designs.panel",
+    "SyntheticControl": "designs.panel",
+    "SyntheticDiD": "designs.panel",
 }
 _CLASS_NAMES = {snake_case(name): name for name in _MODULES}
 METHOD_NAMES = tuple(_CLASS_NAMES)
@@ -38,7 +55,7 @@ DEFAULT_METHODS = {
 def method_class(name: str) -> type[Method]:
     """The class of a method, from its snake-case name."""
     require_choice("method", name, METHOD_NAMES)
-    module = import_module(f"causalgraph.estimators.{_MODULES[_CLASS_NAMES[name]]}")
+    module = import_module(f"causalgraph.{_MODULES[_CLASS_NAMES[name]]}")
     return getattr(module, _CLASS_NAMES[name])  # type: ignore[no-any-return]
 
 
@@ -57,3 +74,8 @@ def method_for(strategy: str, method: Method | str | None) -> Method:
             f"out, to use {_CLASS_NAMES[DEFAULT_METHODS[strategy]]}."
         )
     return method
+
+
+def analysis_for(request: Request) -> Analysis:
+    """What prepares and fits a request: its method, unless the estimand wraps that."""
+    return getattr(request.estimand, "analysis", request.method)

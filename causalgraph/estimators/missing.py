@@ -1,4 +1,4 @@
-"""Outcomes missing at random: each recorded one also stands for the rows like it."""
+"""Outcomes missing at random: each observed one is weighted to stand for the rows like it."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.overlap import REFUSE_ABOVE
+from causalgraph.diagnostics.positivity import REFUSE_ABOVE
 from causalgraph.errors import DataError
-from causalgraph.estimators.armfit import Estimated, Parts
-from causalgraph.estimators.augmented import with_treatment
-from causalgraph.models import Spline
+from causalgraph.estimators.scores import gauge_for
+from causalgraph.inference.stacking import FirstStage, Parts
 from causalgraph.models.families import Logistic
 from causalgraph.models.fitted import Response
 from causalgraph.models.fitting import AnyModel, fit_models
@@ -22,14 +21,15 @@ from causalgraph.models.model import Model
 _LEAST_CHANCE = 0.01
 
 
-def weigh_recorded(sample: Sample, model: AnyModel, seed: int) -> tuple[Sample, Estimated]:
+def weigh_observed(sample: Sample, model: AnyModel, seed: int) -> tuple[Sample, FirstStage]:
     """The sample with `r` as one over the chance that the outcome is recorded, and that model.
 
     It has the terms of the propensity `model`, if there is one, and the treatment.
     """
-    model = Spline() if model is None or isinstance(model, str) else model
+    if not sample.arms or model is None or isinstance(model, str):
+        model = gauge_for(model)  # a dose's model predicts a number, so only its terms carry over
     model = model.including(sample.treatment) if isinstance(model, Model) else model
-    wider = with_treatment(sample)
+    wider = sample.with_treatment()
     response = Response(
         "whether the outcome is recorded", Logistic(), lambda block: 1.0 * (block.r > 0)
     )
@@ -53,4 +53,4 @@ def weigh_recorded(sample: Sample, model: AnyModel, seed: int) -> tuple[Sample, 
             "Leave such rows out, or pass missing='drop', and report the narrower population."
         )
     weighed = wider.map(lambda block: block.changed(r=(block.r > 0) / chance(block)))
-    return replace(weighed, covariates=sample.covariates), Estimated(fit, derivative)
+    return replace(weighed, covariates=sample.covariates), FirstStage(fit, derivative)

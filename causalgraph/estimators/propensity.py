@@ -1,25 +1,134 @@
-"""Fitting the propensity score alone."""
+"""The propensity score fitted alone, with its coefficient table."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
+from causalgraph.data.block import Floats
 from causalgraph.data.prepare import prepare
+from causalgraph.data.sample import Sample
 from causalgraph.data.source import open_source
-from causalgraph.diagnostics.calibration import calibration_notes
-from causalgraph.diagnostics.overlap import overlap_error, unsupported_share
-from causalgraph.diagnostics.targets import TARGETS
-from causalgraph.errors import MethodError
-from causalgraph.estimators.armfit import Task
-from causalgraph.estimators.estimate import warn_of
-from causalgraph.estimators.propensity_result import Propensity
-from causalgraph.estimators.request import Options
-from causalgraph.estimators.scores import fit_score
+from causalgraph.diagnostics.calibration import calibration, calibration_caveats
+from causalgraph.diagnostics.positivity import support_of, unsupported_share
+from causalgraph.diagnostics.targets import TARGETS, chances, in_arm
+from causalgraph.display.text import Printable, number
+from causalgraph.errors import MethodError, warn_of
+from causalgraph.estimators.options import Missing, Options
+from causalgraph.estimators.scores import Task, fit_score
 from causalgraph.identification import Estimand
+from causalgraph.inference.covariance import sandwich
+from causalgraph.inference.estimates import Estimates
+from causalgraph.inference.intervals import quantile, two_sided
 from causalgraph.models import Logit
+from causalgraph.models.coefficients import readable
+from causalgraph.models.fitted import Fitted
 from causalgraph.models.fitting import AnyModel, require_model
+from causalgraph.models.glm import Glm
 from causalgraph.models.model import Model
+from causalgraph.values import Result
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Propensity(Printable, Result):
+    """Each row's chance of the treated level, and the model behind it."""
+
+    sample: Sample
+    fit: Fitted
+    level: float = 0.95
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The terms in their order of entry, without the intercept."""
+        return tuple("*".join(term) for term in self._glm.basis.terms)
+
+    @property
+    def scores(self) -> pd.Series[float]:
+        """The scores on the caller's index; NaN for a row that was left out."""
+        return self.sample.series(lambda block: self.fit.predict(block)[0], "score", np.nan)
+
+    @property
+    def loglike(self) -> float:
+        """The log-likelihood of the treatments that the rows got."""
+        fit, count = self.fit, len(self.sample.arms)
+        return float(
+            self.sample.sum(
+                lambda b: (in_arm(b, count) * np.log(chances(fit, b))).sum(axis=0) @ b.w
+            )
+        )
+
+    @property
+    def coef(self) -> pd.Series[float]:
+        """The coefficients by term, in the data's own units."""
+        return self.table["estimate"]
+
+    @property
+    def se(self) -> pd.Series[float]:
+        """Their standard errors: from the information, or robust with weights or clusters."""
+        return self.table["se"]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Each coefficient's estimate, standard error, z, p-value and interval."""
+        return self._table.copy()
+
+    def calibration(self) -> pd.DataFrame:
+        """The share treated against the mean score, in ten groups of rows."""
+        return calibration(self.sample, self.fit)
+
+    def sections(self) -> list[str | pd.DataFrame]:
+        sample = self.sample
+        heading = (
+            f"The chance of {sample.treatment} = {sample.arms[1]}, from {sample.n:,} rows; "
+            f"log-likelihood {number(self.loglike, 6)}."
+        )
+        if not isinstance(self.fit, Glm):
+            return [heading, self.calibration()]
+        return [
+            heading,
+            self._table,
+            "Each category's first level, and any term that earlier ones make redundant, is left "
+            "out. A huge standard error means that a term's rows all got one treatment.",
+        ]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Floats:
+        return self.scores.to_numpy(dtype)
+
+    @property
+    def _glm(self) -> Glm:
+        if not isinstance(self.fit, Glm):
+            raise MethodError(
+                "Known and cross-fitted scores have no terms or coefficients. "
+                "See .scores and .calibration()."
+            )
+        return self.fit
+
+    @cached_property
+    def _table(self) -> pd.DataFrame:
+        fit, sample = self._glm, self.sample
+        names, transform = readable(fit, sample)
+        estimate, covariance = transform @ fit.coef.ravel(), transform @ fit.inverse @ transform.T
+        if sample.is_weighted or sample.is_clustered:
+            coefficients = Estimates(estimate, sample, fit.influence(transform))
+            covariance = sandwich(coefficients, corrected=False).matrix
+        if len(sample.arms) > 2:
+            names = [f"{arm}: {name}" for arm in sample.arms[1:] for name in names]
+        se = np.sqrt(np.diag(covariance))
+        reach = quantile(self.level) * se
+        columns = {
+            "estimate": estimate,
+            "se": se,
+            "z": estimate / se,
+            "p": [two_sided(z) for z in estimate / se],
+            "low": estimate - reach,
+            "high": estimate + reach,
+        }
+        return pd.DataFrame(columns, pd.Index(names, name="term"))
 
 
 def propensity(
@@ -32,7 +141,7 @@ def propensity(
     categorical: Sequence[str] = (),
     amounts: Sequence[str] = (),
     missing_codes: Mapping[str, Sequence[Any]] | None = None,
-    missing: str = "error",
+    missing: Missing = "error",
     weights: str | None = None,
     cluster: str | None = None,
     level: float = 0.95,
@@ -47,22 +156,10 @@ def propensity(
     >>> cg.propensity(estimand, data).coef.round(3).to_dict()
     {'Intercept': -1.099, 'x': 2.197}
     """
+    options = Options.of(locals())
     if not isinstance(estimand, Estimand) or estimand.strategy != "backdoor":
         raise MethodError("A propensity score needs a backdoor estimand, as identify returns.")
     require_model(model, "propensity")
-    options = Options(
-        treated,
-        control,
-        categorical,
-        missing,
-        weights,
-        cluster,
-        None,
-        missing_codes,
-        amounts,
-        level=level,
-        seed=seed,
-    )
     known = [model] if isinstance(model, str) else []
     source = open_source(data)
     sample = prepare(source, options, estimand.treatment, None, estimand.adjustment, numbers=known)
@@ -73,7 +170,7 @@ def propensity(
         )
     score = fit_score(sample, model, Task(TARGETS["ate"], seed))
     if not isinstance(model, Model):
-        warn_of(calibration_notes(sample, score))
+        warn_of(calibration_caveats(sample, score))
     elif unsupported_share(sample, score, TARGETS["ato"]) == 1:  # no finite coefficients exist
-        raise overlap_error(sample, score, TARGETS["ate"])
+        raise support_of(sample, score, TARGETS["ate"]).refusal()
     return Propensity(sample, score, level)

@@ -1,20 +1,19 @@
-"""Standardisation: predict both outcomes for every row of the target, and average."""
+"""G-computation, or standardisation: predict each outcome for every row, and average."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats
+from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.estimators.arm_method import ArmMethod
-from causalgraph.estimators.armfit import ArmFit, Task
-from causalgraph.estimators.augmented import augmented, fit_outcomes, with_treatment
-from causalgraph.estimators.inference import ByRow
-from causalgraph.estimators.scores import gauged
-from causalgraph.estimators.weighting import weighted
+from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
+from causalgraph.estimators.aipw import aipw, fit_outcomes, weighted
+from causalgraph.estimators.arms import ArmFit
+from causalgraph.estimators.scores import Task, gauge_for, scored
 from causalgraph.models import Spline
 from causalgraph.models.families import Family
 from causalgraph.models.fitted import Fitted, HeldAt
@@ -25,14 +24,16 @@ from causalgraph.models.newton import fit_glms
 
 
 @dataclass(frozen=True)
-class Regression(ArmMethod):
-    """One outcome model for each arm, averaged over the target.
+class Regression(AdjustingMethod):
+    """G-computation: one outcome model for each arm, averaged over the target.
 
     `pooled` fits one equation with a treatment term instead.
 
     >>> cg.Regression(outcome=cg.Linear(), pooled=True).name
     'regression'
     """
+
+    takes_doses: ClassVar[bool] = True
 
     outcome: AnyModel = Spline()  # noqa: RUF009
     pooled: bool = False
@@ -41,28 +42,29 @@ class Regression(ArmMethod):
         how = "with a treatment term" if self.pooled else "in each group"
         return (
             f"The outcome was modelled by {in_words(self.outcome)}, {how}, and both predictions "
-            "were averaged over the target (standardisation). The standard error comes from the "
-            "stacked estimating equations."
+            "were averaged over the target (g-computation). The standard error comes from the "
+            "influence function of the stacked estimating equations."
         )
 
-    def fit(self, sample: Sample, task: Task) -> ArmFit:
-        found = gauged(sample, self.outcome, task)
-        modelled = with_treatment(sample) if self.pooled else sample
+    def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
+        modelled = sample.with_treatment() if self.pooled else sample
         outcomes = fit_outcomes(modelled, self.outcome, task, pooled=self.pooled)
         sample = replace(modelled, covariates=sample.covariates) if self.pooled else sample
-        fit = augmented(sample, task, outcomes, None)
+        fit = replace(aipw(sample, task, outcomes, None), gauge=gauge_for(self.outcome))
         if isinstance(self.outcome, Model) or not modelled.covariates:
             # One equation over three arms borrows from the third, which no weights on two can show.
-            if not (self.pooled and len(sample.arms) > 2):
-                fit = replace(fit, implied=lambda: _implied(sample, task, outcomes))
-            return found.attached(fit)
-        # A learner has no estimating equation, and its smoothing biases the average. The doubly
-        # robust estimate gives the standard error, and the gap to it widens the interval.
-        robust = weighted(replace(found, sample=sample), task, outcomes)
-        gap = np.diff(robust.means - fit.means)[0]
-        return replace(
-            robust, means=fit.means, weights=None, unseen_variance=np.full(2, gap**2 / 2)
-        )
+            if self.pooled and len(sample.arms) > 2:
+                return fit
+            return replace(fit, implied=lambda: _implied(sample, task, outcomes))
+        # A learner has no estimating equation, and its smoothing biases the average. AIPW with the
+        # same predictions gives the influence function, and shows the bias.
+        robust = weighted(scored(sample, Spline(), task), task, outcomes, is_orthogonal=True)
+        return replace(robust, values=fit.values, weights=None, debiased=lambda: robust)
+
+    def fit_doses(self, sample: Sample, task: Task) -> AdjustedFit:
+        from causalgraph.estimators.dose.fit import fit_doses
+
+        return fit_doses(sample, task, self.outcome)
 
 
 def _implied(sample: Sample, task: Task, outcomes: Mapping[int, Fitted]) -> ByRow:

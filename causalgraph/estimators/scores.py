@@ -1,49 +1,57 @@
-"""The propensity score as methods use it: fitted or known, trimmed, and held to overlap."""
+"""The propensity score as methods use it: fitted or known, trimmed, and turned into weights."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Literal
 
 import numpy as np
 
 from causalgraph.data.block import Block, Floats, Mask
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.calibration import calibration_notes
-from causalgraph.diagnostics.overlap import overlap_error, require_overlap
+from causalgraph.diagnostics.calibration import (
+    calibration_caveats,
+    recalibrated,
+    treatment_response,
+)
+from causalgraph.diagnostics.positivity import support_of
 from causalgraph.diagnostics.targets import Target, chances, in_arm
-from causalgraph.errors import DataError, MethodError
-from causalgraph.estimators.armfit import ArmFit, Estimated, Parts, Task
+from causalgraph.errors import Caveat, DataError, MethodError, OverlapError
+from causalgraph.inference.stacking import FirstStage, Parts
 from causalgraph.models import Logit, Spline
-from causalgraph.models.basis import Basis
-from causalgraph.models.families import classes
-from causalgraph.models.fitted import Fitted, Given, Response
+from causalgraph.models.fitted import Fitted, Given
 from causalgraph.models.fitting import AnyModel, fit_models
 from causalgraph.models.model import Model
-from causalgraph.models.newton import fit_glms
 from causalgraph.models.plain import Plain
 
-Trim = float | str | None
+Trim = float | Literal["optimal"] | None
 _NO_CHANCE = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
+class Task:
+    """What an adjusting method is asked to fit."""
+
+    target: Target
+    seed: int = 0
+    arms: int = 2  # how many of the sample's arms, from the first, need a mean
+    doses: Floats | None = None  # of a treatment that is an amount; None for its mean slope
+
+    def adjusted_arms(self, sample: Sample) -> list[int]:
+        """The arms to adjust: not the target's own, unless some of its outcomes are missing."""
+        return [arm for arm in range(self.arms) if arm != self.target.arm or sample.has_gaps]
+
+
+@dataclass(frozen=True, eq=False)
 class Scored:
-    """The rows that a method may use, with their scores."""
+    """The rows that a method may use, with their propensity scores."""
 
     sample: Sample
     score: Fitted
+    fitted: Fitted  # the same, before any recalibration
     restrictions: tuple[str, ...] = ()
-    caveats: tuple[str, ...] = ()
-
-    def attached(self, fit: ArmFit) -> ArmFit:
-        """A method's fit, with this score and what has to be said about it."""
-        return replace(
-            fit,
-            score=self.score,
-            restrictions=self.restrictions + fit.restrictions,
-            caveats=self.caveats + fit.caveats,
-        )
+    caveats: tuple[Caveat, ...] = ()
 
 
 def require_trim(trim: object) -> None:
@@ -58,7 +66,7 @@ def require_trim(trim: object) -> None:
 def fit_score(sample: Sample, model: AnyModel, task: Task, folds: int | None = None) -> Fitted:
     """The score alone, from a model or from a column."""
     if not isinstance(model, str):
-        response = _treatment(sample)
+        response = treatment_response(sample)
         focus, seed = task.target.rows, task.seed
         return fit_models(
             model, sample, [response], "propensity", focus=focus, folds=folds, seed=seed
@@ -73,69 +81,47 @@ def fit_score(sample: Sample, model: AnyModel, task: Task, folds: int | None = N
             f"{outside:,} scores in {model!r} lie outside 0 to 1. A score is the chance of the "
             "treated level: not a percentage, and not log odds."
         )
-    return Given(lambda block: block.columns[model])
+    return Given(lambda block: block.columns[model], model)
 
 
 def scored(
     sample: Sample, model: AnyModel, task: Task, trim: Trim = None, folds: int | None = None
 ) -> Scored:
-    """Fit the score, trim and refit it, and apply the overlap rule."""
+    """Fit the propensity score; with `trim`, fit it again on the rows that are kept."""
     score = fit_score(sample, model, task, folds)
     restrictions: tuple[str, ...] = ()
     if trim:
         least = _crump(sample, score) if trim == "optimal" else float(trim)
         kept = _within(sample, score, least, task.arms)
         if kept.counts[: task.arms].min() < 2:
-            raise overlap_error(sample, score, task.target, compared=task.arms)
+            raise no_overlap(sample, score, task, f"trim={trim!r} leaves a group almost no rows")
         trimmed = f"{sample.n - kept.n:,} trimmed"
         restrictions = (f"with a score from {least:.3g} to {1 - least:.3g} ({trimmed})",)
         sample, score = kept, fit_score(kept, model, task, folds)
+    found = Scored(sample, score, score, restrictions)
     if isinstance(model, Model):
-        return Scored(sample, score, restrictions, overlap_caveats(sample, score, task))
-    doubts = calibration_notes(sample, score)
+        return found
+    doubts = calibration_caveats(sample, score)
     if doubts and not isinstance(model, str):
-        score = _recalibrated(sample, score)
-        doubts = (f"{doubts[0]}\nThey were recalibrated by a logit before use; see .balance().",)
-    caveats = overlap_caveats(sample, score, task) + doubts
-    return _without_impossible(Scored(sample, score, restrictions, caveats))
+        # A learner's noise would otherwise pass for a lack of overlap.
+        found = replace(found, score=recalibrated(sample, score, sample.shares[:, None] / 20))
+        text = f"{doubts[0]}\nThey were recalibrated by a logit before use; see .balance()."
+        doubts = (Caveat(text, "calibration"),)
+    return _without_impossible(replace(found, caveats=doubts), task)
 
 
-def _recalibrated(sample: Sample, score: Fitted) -> Fitted:
-    """Platt's scaling: a learner's noise would otherwise pass for a lack of overlap."""
-    names, floor = (
-        [f"odds {arm}" for arm in range(1, len(sample.arms))],
-        sample.shares[:, None] / 20,
-    )
-
-    def with_odds(block: Block) -> Block:
-        logs = np.log(chances(score, block) + floor)
-        return replace(
-            block,
-            columns={**block.columns, **dict(zip(names, logs[1:] - logs[0], strict=True))},
-            memo={},
-        )
-
-    odds = replace(sample.map(with_odds), levels={}, centres=dict.fromkeys(names, 0.0))
-    (fit,) = fit_glms(odds, Basis.of([(name,) for name in names], odds), [_treatment(sample)])
-    return Given(lambda block: fit.predict(with_odds(block)))
+def no_overlap(sample: Sample, score: Fitted, task: Task, why: str) -> OverlapError:
+    """The error for groups that are so far apart that nothing can be computed."""
+    support = support_of(sample, score, task.target, task.arms)
+    if support.is_lacking and not support.alternatives:
+        return support.refusal()
+    parts = [f"The groups cannot be compared: {why}.", support.cause]
+    return OverlapError(" ".join([*filter(None, parts), "Use DoublyRobust() with target='ato'."]))
 
 
-def _treatment(sample: Sample) -> Response:
-    return Response("the treatment", classes(len(sample.arms)), lambda block: block.t)
-
-
-def overlap_caveats(sample: Sample, score: Fitted, task: Task) -> tuple[str, ...]:
-    """Apply the overlap rule, except in the draws of a check, whose study has passed it."""
-    return require_overlap(sample, score, task.target, task.arms) if sample.memory is None else ()
-
-
-def gauged(sample: Sample, model: AnyModel, task: Task) -> Scored:
-    """Apply the overlap rule for a method without a score, on its own `model`'s terms if given."""
-    if sample.memory is not None:
-        return Scored(sample, Given(lambda block: np.full(len(block), 0.5)))
-    gauge = Logit(model.terms) if isinstance(model, Plain) else Spline()
-    score = fit_score(sample.pilot, gauge, task)
-    return Scored(sample, score, (), overlap_caveats(sample, score, task))
+def gauge_for(model: AnyModel) -> Model:
+    """The score that judges positivity for a method without one, on any terms it was given."""
+    return Logit(model.terms) if isinstance(model, Plain) else Spline()
 
 
 def inverse_weights(score: Fitted, target: Target, block: Block) -> Floats:
@@ -144,21 +130,26 @@ def inverse_weights(score: Fitted, target: Target, block: Block) -> Floats:
     return target.tilt(chance) / _own(chance, block)
 
 
-def estimated_score(score: Fitted, target: Target, leaves_out: float = 0.5) -> Estimated:
-    """The score as a fitted model behind means whose weights are, in effect, its inverse."""
+def score_stage(score: Fitted, target: Target, *, is_orthogonal: bool = False) -> FirstStage:
+    """The score as the first stage of means whose weights are, in effect, its inverse.
+
+    If they are orthogonal to it, as AIPW's are with a flexible outcome model, it moves only the
+    overlap population, which is defined by it.
+    """
 
     def derivative(block: Block, parts: Parts) -> Floats:
         chance = chances(score, block)
-        is_tilted = np.isin(np.arange(len(chance)), target.tilted)[:, None]
-        of_log_weight = (is_tilted - in_arm(block, len(chance))) / chance
+        of_log_tilt = np.isin(np.arange(len(chance)), target.tilted)[:, None] / chance
+        of_log_weight = of_log_tilt - in_arm(block, len(chance)) / chance
         # The model predicts the chances of all arms but the control, which has the rest.
-        result = parts.residual[:, None] * (of_log_weight[1:] - of_log_weight[0])
+        result = (
+            parts.residual[:, None] * (of_log_weight[1:] - of_log_weight[0]) * (not is_orthogonal)
+        )
         if len(target.tilted) > 1:
-            of_log_tilt = is_tilted / chance
             result += parts.covariate[:, None] * (of_log_tilt[1:] - of_log_tilt[0])
         return result  # type: ignore[no-any-return]
 
-    return Estimated(score, derivative, leaves_out)
+    return FirstStage(score, derivative, is_score=True)
 
 
 def _own(chance: Floats, block: Block) -> Floats:
@@ -188,7 +179,7 @@ def _crump(sample: Sample, score: Fitted) -> float:
     return float(2 * product / (1 + np.sqrt(max(1 - 4 * product, 0)))) * (1 - 1e-7)
 
 
-def _without_impossible(found: Scored) -> Scored:
+def _without_impossible(found: Scored, task: Task) -> Scored:
     """Scores from outside can rule out what a row in fact got."""
     sample, score = found.sample, found.score
 
@@ -199,6 +190,7 @@ def _without_impossible(found: Scored) -> Scored:
         return found
     clause = f"less {impossible:,} whose score gave their own treatment no chance"
     caveat = f"{impossible:,} rows are left out: their score gives their own treatment no chance."
-    return Scored(
-        sample.where(is_possible), score, (*found.restrictions, clause), (*found.caveats, caveat)
-    )
+    if (kept := sample.where(is_possible)).counts[: task.arms].min() < 2:
+        raise no_overlap(sample, score, task, "the scores rule out the treatment that a group got")
+    caveats = (*found.caveats, Caveat(caveat, "positivity"))
+    return replace(found, sample=kept, restrictions=(*found.restrictions, clause), caveats=caveats)

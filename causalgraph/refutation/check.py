@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.request import snake_case
 from causalgraph.refutation.verdict import Verdict
+from causalgraph.values import snake_case
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,9 +13,9 @@ from causalgraph.data.block import Block, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.display.progress import progress
 from causalgraph.display.text import number
-from causalgraph.errors import CausalGraphError, MethodError
-from causalgraph.estimators.inference import two_sided
-from causalgraph.estimators.request import require_whole
+from causalgraph.errors import CausalGraphError, MethodError, require_whole
+from causalgraph.estimators.adjustment import AdjustedEffect, AdjustingMethod
+from causalgraph.inference.intervals import two_sided
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.rows import in_memory, on_rows
 from causalgraph.refutation.verdict import Draws, Verdict
@@ -30,6 +30,7 @@ class Bench:
     """
 
     effect: Any
+    method: AdjustingMethod  # the effect's, with the terms that its models chose
     sample: Sample
     block: Block
     unit: Ints  # each row's, counted from 0
@@ -41,9 +42,11 @@ class Bench:
         sample = in_memory(given, most)
         block = sample.whole("A check")
         block = block.take(np.argsort(sample.ranks(seed, "A check")))
-        sample = replace(sample.with_rows(block), memory={})
+        sample = sample.with_rows(block)
         rng, scope = np.random.default_rng(seed), on_rows(sample.n, given.n)
-        return Bench(effect, sample, block, pd.factorize(block.cluster)[0], rng, scope)
+        return Bench(
+            effect, effect.fit.frozen, sample, block, pd.factorize(block.cluster)[0], rng, scope
+        )
 
     @property
     def units(self) -> int:
@@ -67,12 +70,16 @@ class Bench:
 
         return self.sample.map(step)
 
+    def refit(self, sample: Sample) -> float:
+        """The method's estimate on changed rows; the logarithm, for a ratio."""
+        return self.method.solve(sample, self.effect.fit.task).contrast(self.effect.scale)[0]
+
     def refits(self, draws: int, draw: Callable[[], Sample], label: str) -> tuple[Floats, str]:
         """The estimate in each draw, NaN if it has none; and a clause on what they rest on."""
         values, reason = np.full(draws, np.nan), ""
         for i in progress(range(draws), label):
             try:
-                values[i] = self.effect.refit(draw())
+                values[i] = self.refit(draw())
             except CausalGraphError as error:
                 reason = str(error).split(". ")[0].rstrip(".")
         lost = np.count_nonzero(~np.isfinite(values))
@@ -110,7 +117,7 @@ class Refitting(Check):
         require_whole("draws", self.draws, 2)
 
     def applies(self, effect: Any) -> bool:
-        return hasattr(effect, "refit")
+        return isinstance(effect, AdjustedEffect)
 
     def run(self, effect: Any, trial: Trial) -> Verdict:
         try:

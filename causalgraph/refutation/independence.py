@@ -15,7 +15,7 @@ import numpy as np
 from causalgraph.data.block import Floats
 from causalgraph.data.sample import Sample
 from causalgraph.errors import DataError
-from causalgraph.estimators.inference import spread_of
+from causalgraph.inference.covariance import standard_error
 from causalgraph.models import Spline
 from causalgraph.models.families import Family, Logistic
 from causalgraph.models.fitted import Response
@@ -93,10 +93,10 @@ def _correlated(sample: Sample, pair: Pair, spare: float) -> Dependence:
     weight = weight / weight.sum()
     correlation = float(weight @ products)
     influence = _by_position(sample, weight * (products - correlation))
-    spread = spread_of(sample, lambda block: influence[block.row][None])
+    se, df = standard_error(sample, lambda block: influence[block.row])
     # Rare levels that happen never to meet show too little variance of their own.
-    se = max(spread.se * spread.stretch, np.sqrt(weight @ weight)) / np.sqrt(spare)
-    df = spread.df if sample.is_clustered else sample.n * spare
+    se = max(se, np.sqrt(weight @ weight)) / np.sqrt(spare)
+    df = df if sample.is_clustered else sample.n * spare
     return Dependence(correlation, beyond(correlation, _NEGLIGIBLE, se, df))
 
 

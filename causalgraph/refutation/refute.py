@@ -7,12 +7,12 @@ from dataclasses import MISSING, dataclass, fields
 from typing import ClassVar
 
 from causalgraph.display.progress import progress
-from causalgraph.errors import CausalGraphError, MethodError, listing
+from causalgraph.errors import CausalGraphError, MethodError, listing, require_choice, require_whole
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.request import require_choice, require_whole, snake_case
 from causalgraph.refutation import checks as built_in
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.verdict import Verdict, Verdicts
+from causalgraph.values import snake_case
 
 AnyCheck = Check | str | Callable[[Effect], Verdict]
 
@@ -21,22 +21,9 @@ ERROR_RATE = 0.04  # shared by a run; what is left of 5% allows for approximate 
 _CLASS_NAMES = {snake_case(name): name for name in dir(built_in)}
 CHECK_NAMES = tuple(_CLASS_NAMES)
 
-_ADJUSTED = ("implications", "alternative_adjustment", "simulated_outcome", "balance", "overlap")
-_CLASSIC = ("placebo_treatment", "random_common_cause", "subset")
-_SYNTHETIC = ("fit_before", "placebo_in_time", "leave_one_out")
 # These judge the average of their draws, which a few settle well enough.
-_OPTIONS = {name: {"draws": 20} for name in (*_CLASSIC, "simulated_outcome")}
-# By strategy; a panel's are by method.
-_SUITES = {
-    "backdoor": (*_ADJUSTED, *_CLASSIC),
-    "network": (*_ADJUSTED, *_CLASSIC),
-    "instrument": ("first_stage", "over_identification", "straight_covariates"),
-    "frontdoor": ("implications",),
-    "discontinuity": ("bunching", "placebo_cutoffs", "bandwidth_sensitivity"),
-    "diff_in_diff": ("earlier_trends",),
-    "synthetic_control": _SYNTHETIC,
-    "synthetic_did": _SYNTHETIC,
-}
+_FEW_DRAWS = ("placebo_treatment", "random_common_cause", "subset", "simulated_outcome")
+_OPTIONS = {name: {"draws": 20} for name in _FEW_DRAWS}
 
 
 def refute(
@@ -91,8 +78,7 @@ def refute(
 
 def default_checks(effect: Effect) -> tuple[Check, ...]:
     """The checks that suit an effect's design."""
-    names = _SUITES.get(effect.estimand.strategy) or _SUITES[effect.method.name]
-    suite = (check_class(name)(**_OPTIONS.get(name, {})) for name in names)
+    suite = (check_class(name)(**_OPTIONS.get(name, {})) for name in effect.method.checks)
     return tuple(check for check in suite if check.applies(effect))
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Ints
+from causalgraph.data.block import ByRow, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import open_source
-from causalgraph.estimators.request import Request
+from causalgraph.estimators.fit import Fit
+from causalgraph.estimators.method import Request
 
 MOST_ROWS = 48_000  # design matrices are kept between fits up to about this size
 _LEAST_IN_ARM = 200
@@ -57,3 +58,9 @@ def asked_of(request: Request, frame: pd.DataFrame, **options: Any) -> Request:
     categorical = tuple(name for name in request.options.categorical if name in frame)
     changed = replace(request.options, categorical=categorical, by=None, **options)
     return replace(request, source=open_source(frame), options=changed)
+
+
+def influence_of(fit: Fit, scale: str) -> ByRow:
+    """Each row's influence on a fit's effect, or on its logarithm."""
+    gradient, influence = fit.contrast(scale)[1], fit.estimates.influence
+    return lambda block: gradient @ influence(block)

@@ -10,8 +10,8 @@ import pandas as pd
 
 from causalgraph.display.axes import CONTROL, TREATED, axes, label
 from causalgraph.display.text import Printable
-from causalgraph.errors import MethodError, listing, suggestion
-from causalgraph.estimators.request import plain, require_choice
+from causalgraph.errors import MethodError, listing, require_choice, suggestion
+from causalgraph.values import plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

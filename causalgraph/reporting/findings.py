@@ -12,7 +12,7 @@ from typing import Any
 
 from causalgraph.errors import MethodError
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.request import Method
+from causalgraph.estimators.method import Method
 from causalgraph.refutation.sensitivity import Sensitivity
 from causalgraph.refutation.verdict import Verdicts
 

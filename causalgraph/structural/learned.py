@@ -13,10 +13,10 @@ from causalgraph.data.block import Array, Block, Floats, ones
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import open_source
-from causalgraph.diagnostics.overlap import REFUSE_ABOVE, WARN_ABOVE, least_chance
+from causalgraph.diagnostics.positivity import REFUSE_ABOVE, WARN_ABOVE, least_chance
 from causalgraph.diagnostics.targets import chances
 from causalgraph.display.text import number
-from causalgraph.errors import DataError, OverlapError
+from causalgraph.errors import Caveat, DataError, OverlapError
 from causalgraph.models import Spline
 from causalgraph.models.families import Family, classes
 from causalgraph.models.fitted import Fitted, Given, Response
@@ -124,7 +124,7 @@ class _Number(Shifted):
     def noise_for(self, n: int, rng: Generator) -> Floats:
         return rng.choice(self.noise, n)
 
-    def caveats(self, node: str, values: Array, is_confounded: bool) -> tuple[str, ...]:
+    def caveats(self, node: str, values: Array, is_confounded: bool) -> tuple[Caveat, ...]:
         if self.is_decided and is_confounded:
             raise _unsupported(f"{node!r} is all but decided by its parents")
         low, high = self.span
@@ -137,7 +137,8 @@ class _Number(Shifted):
             )
         if (beyond > 0).mean() <= WARN_ABOVE:
             return ()
-        return (f"Overlap is thin: do goes outside {seen}, so the result is an extrapolation.",)
+        text = f"Overlap is thin: do goes outside {seen}, so the result is an extrapolation."
+        return (Caveat(text, "positivity"),)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +155,7 @@ class _Category(Raced):
     def rates(self, parents: Parents) -> Floats:
         return np.hstack([chances(self.score, block) for block in _blocks(parents, self.coding)])
 
-    def caveats(self, node: str, values: Array, is_confounded: bool) -> tuple[str, ...]:
+    def caveats(self, node: str, values: Array, is_confounded: bool) -> tuple[Caveat, ...]:
         shares = self.unsupported[level_codes(node, values, self.levels)]
         # With a value for each row, those rows that are given a rare level may well support it.
         if not is_confounded or (share := shares.min()) <= WARN_ABOVE:
@@ -164,7 +165,8 @@ class _Category(Raced):
         )
         if share > REFUSE_ABOVE:
             raise _unsupported(found)
-        return (f"Overlap is thin: {found}, so the result leans on the models there.",)
+        text = f"Overlap is thin: {found}, so the result leans on the models there."
+        return (Caveat(text, "positivity"),)
 
 
 def _unsupported(found: str) -> OverlapError:

@@ -13,10 +13,10 @@ from numpy.random import Generator
 
 from causalgraph.data.block import Array, Floats, Ints, Mask
 from causalgraph.data.schema import Cells, in_order
-from causalgraph.errors import DataError, MethodError, listing, suggestion
-from causalgraph.estimators.request import FrozenDict
+from causalgraph.errors import Caveat, DataError, MethodError, listing, suggestion
 from causalgraph.graph import Graph
 from causalgraph.structural.calling import Parents, numbers, roles_of
+from causalgraph.values import FrozenDict
 
 Formula = float | Callable[..., Any]  # a number, or a function of the node's parents
 
@@ -33,7 +33,7 @@ class Mechanism:
         """Values of the node that came from the user, checked."""
         raise NotImplementedError
 
-    def caveats(self, node: str, values: Array, is_confounded: bool) -> tuple[str, ...]:
+    def caveats(self, node: str, values: Array, is_confounded: bool) -> tuple[Caveat, ...]:
         """What to warn of when the node is set to these values. It may refuse instead."""
         return ()
 

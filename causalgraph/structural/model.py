@@ -18,9 +18,18 @@ from causalgraph.data.source import open_source
 from causalgraph.data.table import Table, present
 from causalgraph.display.progress import progress
 from causalgraph.display.text import Printable
-from causalgraph.errors import DataError, GraphError, MethodError, NotIdentifiable, listing
-from causalgraph.estimators.estimate import warn_of
-from causalgraph.estimators.request import Options, require_choice, require_whole
+from causalgraph.errors import (
+    Caveat,
+    DataError,
+    GraphError,
+    MethodError,
+    NotIdentifiable,
+    listing,
+    require_choice,
+    require_whole,
+    warn_of,
+)
+from causalgraph.estimators.options import Options
 from causalgraph.graph import Graph
 from causalgraph.structural.calling import Parents
 from causalgraph.structural.equation import as_mechanism
@@ -160,7 +169,7 @@ class StructuralModel(Printable):
     def _parents(self, node: str, columns: Mapping[str, Array], n: int) -> Parents:
         return Parents(node, {name: columns[name] for name in self.graph.parents(node)}, n)
 
-    def _set(self, do: Do, index: pd.Index[Any]) -> tuple[dict[str, Array], list[str]]:
+    def _set(self, do: Do, index: pd.Index[Any]) -> tuple[dict[str, Array], list[Caveat]]:
         """Each row's value of the nodes in `do`, and what to warn of."""
         if not isinstance(do, Mapping | None):
             raise MethodError(f"do must be a dict such as {{'x': 1}}, not a {type(do).__name__}.")

@@ -12,15 +12,17 @@ from typing import Any
 
 import causalgraph as cg
 from causalgraph.decoding import decode
-from causalgraph.errors import listing
+from causalgraph.errors import listing, require_choice
+from causalgraph.estimators.method import Method
 from causalgraph.estimators.methods import DEFAULT_METHODS, METHOD_NAMES, method_class, method_for
-from causalgraph.estimators.request import Method, Options, require_choice, snake_case
+from causalgraph.estimators.options import Options
 from causalgraph.identification import Discontinuity, Panel, Question
 from causalgraph.refutation.refute import check_class
 from causalgraph.study.inputs import data_file
 from causalgraph.study.keys import StudyError, Table, built, keys_of, named, require_keys, within
 from causalgraph.study.models import MODEL_READERS
 from causalgraph.study.paths import BACKSLASH_HINT, read_estimand
+from causalgraph.values import snake_case
 
 MOST_BYTES = 10_000_000
 DEFAULT_CHECKS = "default"

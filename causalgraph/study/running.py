@@ -11,7 +11,6 @@ from typing import Any, cast
 import causalgraph as cg
 from causalgraph.data.source import Source, open_source
 from causalgraph.errors import CausalGraphError, DataError, suggestion
-from causalgraph.estimators.request import plain
 from causalgraph.refutation.refute import default_checks
 from causalgraph.reporting.findings import Finding, Origin, in_words, labels, versions
 from causalgraph.reporting.page import render
@@ -20,6 +19,7 @@ from causalgraph.study.inputs import fingerprint
 from causalgraph.study.keys import Table, within
 from causalgraph.study.models import MODELS
 from causalgraph.study.reading import DEFAULT_CHECKS, Plan, Study
+from causalgraph.values import plain
 
 # Raised when a key of results.json is removed or changes its meaning; not for a new key.
 FORMAT_VERSION = 1

@@ -8,6 +8,7 @@ import pytest
 
 import causalgraph as cg
 from benchmarks.studies import SIMULATED, estimand_for, expit, simulated
+from causalgraph.refutation.rows import influence_of
 
 ESTIMAND = estimand_for(["a", "flag"])
 TEXTBOOK = [
@@ -36,7 +37,7 @@ def test_influence_is_the_derivative_by_a_rows_weight(data, method, target, vari
         data.loc[data.index % 4 == 1, "t"] = 2
         keywords |= {"treated": 1, "control": 0}
     effect = cg.estimate(ESTIMAND, data, method, **keywords)
-    influence = effect.fit.sample.gather(effect.influence)
+    influence = effect.fit.sample.gather(influence_of(effect.fit, "ratio"))
     assert effect.se == pytest.approx(np.linalg.norm(influence))
     for row in (0, 1, 2, 3):
         nudged = data.assign(w=data["w"] * (1 + 1e-4 * (data.index == row)))
@@ -93,7 +94,10 @@ def test_groups_are_the_effects_in_each_level(data, method):
         ESTIMAND, data.assign(y=data["y"] + data["t"] * data["flag"]), method, by="flag"
     )
     alone = cg.estimate(ESTIMAND, data[data["flag"] == 0], method)
-    assert effect.groups[0].value == pytest.approx(alone.value)
+    is_one_fit = isinstance(method, cg.DoublyRobust)  # the others are fitted again in each level
+    assert effect.groups[0].value == pytest.approx(
+        alone.value, abs=alone.se / 4 * is_one_fit or 1e-6
+    )
     assert effect.groups_p_value < 1e-4
     assert "flag = 1" in repr(effect)
     json.dumps(effect.to_dict(), allow_nan=False)

@@ -150,7 +150,9 @@ def test_the_frame_is_neither_changed_nor_depended_on(data, method):
     data.loc[:, "a"] = 0.0
     data["t"] = 1 - data["t"]
     pd.testing.assert_frame_equal(effect.balance(), expected.balance())
-    assert effect.refit(effect.sample) == same(expected.value)
+    assert effect.method.solve(effect.sample, effect.fit.task).contrast("difference")[0] == same(
+        expected.value
+    )
 
 
 @pytest.mark.parametrize("target", ["ate", "att"])
@@ -230,4 +232,6 @@ def test_writing_to_the_array_behind_a_frame_changes_nothing(data):
     frame = pd.DataFrame(array, columns=["a", "b", "t", "y"], copy=False)
     effect = cg.estimate(estimand_for("ab"), frame, cg.Weighting(cg.Logit()))
     array[:] = 0
-    assert effect.refit(effect.sample) == same(effect.value)
+    assert effect.method.solve(effect.sample, effect.fit.task).contrast("difference")[0] == same(
+        effect.value
+    )

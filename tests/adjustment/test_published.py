@@ -117,12 +117,11 @@ def test_the_vignettes_stepwise_terms():
     assert fit.loglike == pytest.approx(-451.782, abs=1e-3)
 
 
-def test_given_strata_keep_the_textbook_error_and_widen_the_interval(data):
+def test_given_strata_keep_the_textbook_error(data):
     data = data.assign(y=data["y"] + 4 * data["t"] * data["a"])
     estimand = cg.identify(cg.Graph("a -> {t y}; t -> y"), "t", "y")
     effect = cg.estimate(estimand, data, cg.Stratification(5, adjust=False, propensity=cg.Logit()))
     stratum = pd.qcut(effect.propensity.scores, 5)
     variance = data.groupby([stratum, "t"])["y"].sem().pow(2).sum() / 25
     assert effect.se == pytest.approx(variance**0.5)
-    shares = effect.strata["value"].var(ddof=0) / len(data)
-    assert effect.ci[1] - effect.value == pytest.approx(1.959964 * (variance + shares) ** 0.5)
+    assert effect.ci[1] - effect.value == pytest.approx(1.959964 * variance**0.5)

@@ -7,7 +7,7 @@ import pytest
 
 import causalgraph as cg
 from benchmarks import discontinuity
-from causalgraph.estimators.discontinuity.sides import Side
+from causalgraph.designs.discontinuity.sides import Side
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
 

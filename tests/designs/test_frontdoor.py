@@ -108,7 +108,7 @@ def test_refusals():
         door(data.assign(m=20 * data.t + noise))
     with pytest.raises(cg.OverlapError, match="decide t exactly"):
         door(data.assign(t=noise, m=2 * noise))
-    with pytest.raises(cg.OverlapError, match="counterpart in the other group on c"):
+    with pytest.raises(cg.OverlapError, match=r"counterpart in the other group.* most by c"):
         door(data.assign(c=20 * data.t + noise), "c -> {t m y}")
     with pytest.raises(cg.DataError, match="one value"):
         door(data.assign(m=1))

@@ -201,7 +201,9 @@ def test_groups():
 @pytest.mark.parametrize("pair", [{}, PAIR])
 def test_what_an_effect_offers(pair):
     effect = cg.estimate(ESTIMAND, DATA, **pair)
-    assert effect.refit(effect.sample) == pytest.approx(effect.value)
+    assert effect.method.solve(effect.sample, effect.fit.task).contrast("difference")[
+        0
+    ] == pytest.approx(effect.value)
     balance = effect.balance()
     by_chance = np.sqrt((1 / effect.overlap().table["effective_size"]).sum())
     assert balance.loc["x", "smd_before"] > 3 * by_chance > balance["smd_after"].abs().max()
@@ -237,7 +239,7 @@ def test_the_default_curve_leaves_out_unsupported_doses():
         (2 * DATA.x + DATA.z, None, "decided by x"),
         (np.floor(2 * DATA.x), None, "decided by x"),
         (np.sin(4 * DATA.x), None, "decided by x"),
-        (DATA.t * DATA.g, None, "decided by g"),
+        (DATA.t * DATA.g, None, "depends most on g"),
         (DATA.t.abs() * (DATA.z > 0), 1, "depends most on z"),
     ],
 )

@@ -6,9 +6,9 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from causalgraph.estimators.inference import Spread
-from causalgraph.estimators.network.dependence import along_ties, near_products
-from causalgraph.estimators.network.neighbours import Neighbours
+from causalgraph.designs.network.dependence import along_ties, near_products
+from causalgraph.designs.network.neighbours import Neighbours
+from causalgraph.inference.covariance import Covariance
 
 
 def matrix(graph):
@@ -62,8 +62,8 @@ def test_listing_the_pairs_of_some_units_comes_close(graph):
 
 
 def widened(graph, values):
-    units, plain = np.arange(len(values)), Spread(np.array([[values @ values]]), 1000)
-    return along_ties(plain, matrix(graph), units, values, units).se / plain.se
+    units, plain = np.arange(len(values)), Covariance.of(np.linalg.norm(values), 1000)
+    return along_ties(plain, matrix(graph), units, values, units).se[0] / plain.se[0]
 
 
 def test_opposite_neighbours_do_not_shrink_the_error():

@@ -61,7 +61,9 @@ def test_both_effects_are_shown(effect):
 
 def test_diagnostics_and_refits(effect):
     for each in (effect, effect.spillover):
-        assert each.refit(each.sample) == pytest.approx(each.value)
+        assert each.method.solve(each.sample, each.fit.task).contrast("difference")[
+            0
+        ] == pytest.approx(each.value)
         assert each.overlap().unsupported < 0.02
         assert abs(each.balance().loc["[neighbours' x]", "smd_after"]) < 0.1
     assert effect.spillover.balance().loc["[log degree]", "smd_before"] > 0.3

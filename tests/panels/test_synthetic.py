@@ -7,7 +7,7 @@ from scipy.optimize import nnls
 
 import causalgraph as cg
 from benchmarks.panels import DESIGN, SYNTHETIC, factors, frame
-from causalgraph.estimators.panel.simplex import closest_mix
+from causalgraph.designs.panel.simplex import closest_mix
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.errors.CausalGraphWarning")
 each_method = pytest.mark.parametrize("method", SYNTHETIC, ids=lambda method: method.name)

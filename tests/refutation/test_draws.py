@@ -44,10 +44,10 @@ def test_sound_studies_pass(traits, method, keywords):
 class Faulty(cg.Weighting):
     """A method with a term that depends on the size of its sample, and should not be there."""
 
-    def fit(self, sample, task):
-        fit = super().fit(sample, task)
+    def fit_arms(self, sample, task):
+        fit = super().fit_arms(sample, task)
         return replace(
-            fit, means=fit.means + np.array([0, sample.n * len(sample.covariates) / 500])
+            fit, values=fit.values + np.array([0, sample.n * len(sample.covariates) / 500])
         )
 
 

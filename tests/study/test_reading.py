@@ -7,11 +7,11 @@ import pytest
 
 import causalgraph as cg
 from causalgraph.estimators.methods import METHOD_NAMES, method_class
-from causalgraph.estimators.request import plain
 from causalgraph.refutation.refute import CHECK_NAMES, check_class
 from causalgraph.study.keys import built
 from causalgraph.study.models import LEARNERS, MODEL_READERS, read_model
 from causalgraph.study.reading import read_study
+from causalgraph.values import plain
 
 
 @pytest.mark.parametrize(

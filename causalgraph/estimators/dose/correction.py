@@ -13,11 +13,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats, ones
+from causalgraph.data.block import Block, ByRow, Floats, ones
 from causalgraph.data.sample import Sample
 from causalgraph.estimators.dose.assignment import Assignment
 from causalgraph.estimators.dose.curve import at_doses, choose_curve
-from causalgraph.estimators.inference import ByRow
 from causalgraph.models.design import Design, whitener
 from causalgraph.models.fitted import Fitted
 

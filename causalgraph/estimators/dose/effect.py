@@ -1,48 +1,37 @@
-"""The effect of a dose: of one more unit, or of one dose against another."""
+"""The fit and the effect of a dose: of one more unit, or of one dose against another."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, Floats, Mask
-from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.overlap import Overlap
-from causalgraph.diagnostics.targets import TARGETS
+from causalgraph.data.block import ByRow, Floats, Mask
+from causalgraph.diagnostics.balance import standardised_gaps
+from causalgraph.diagnostics.positivity import BINS, Overlap, Support, histogram
 from causalgraph.display.tables import BalanceTable
-from causalgraph.errors import DataError
-from causalgraph.estimators.arm_method import ArmMethod
+from causalgraph.errors import Caveat
+from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit
 from causalgraph.estimators.dose import support
-from causalgraph.estimators.dose.fit import (
-    DoseFit,
-    assign,
-    describe,
-    fit_doses,
-    require_dose_method,
-)
-from causalgraph.estimators.dose.tables import dose_overlap, standardised_gaps
+from causalgraph.estimators.dose.assignment import Assignment
+from causalgraph.estimators.dose.correction import Correction, inverse_of
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.inference import spread_of, wald
-from causalgraph.estimators.population import whom, whose_rows
-from causalgraph.estimators.request import Request
-from causalgraph.estimators.scales import contrast, on_scale
-
-if TYPE_CHECKING:
-    pass
+from causalgraph.estimators.options import Options
+from causalgraph.inference.covariance import Covariance
+from causalgraph.inference.intervals import Interval
+from causalgraph.models.fitted import Fitted
+from causalgraph.models.fitting import in_words
 
 _STEEP = 3  # times the other rows' mean slope
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class DoseEffect(Effect):
+class DoseEffect(AdjustedEffect):
     """The effect of a treatment that is an amount, on everyone."""
 
-    sample: Sample
     fit: DoseFit
 
     @property
@@ -51,10 +40,6 @@ class DoseEffect(Effect):
         balance = {"balance": "Each covariate's link to the dose, before and after adjustment."}
         overlap = {"overlap": "The doses expected of rows that got low and high ones."}
         return {**Effect.plot_kinds, **(balance if self.fit.is_weighted else {}), **overlap}
-
-    @property
-    def method(self) -> ArmMethod:
-        return self.request.method  # type: ignore[return-value]
 
     @property
     def treated(self) -> Any:
@@ -70,11 +55,11 @@ class DoseEffect(Effect):
     def means(self) -> dict[float, float]:
         """Everyone's mean outcome under each of the two doses, if two were named."""
         doses = [] if self.fit.doses is None else self.fit.doses.tolist()
-        return dict(zip(doses, self.fit.means.tolist(), strict=False))
+        return dict(zip(doses, self.fit.values.tolist(), strict=False))
 
     def describe(self) -> str:
         """A methods paragraph, in place of the method's own, which speaks of two groups."""
-        return describe(self.method, self.fit.doses)
+        return self.fit.describe()
 
     def balance(self, terms: list[str] | None = None) -> BalanceTable:
         """The same comparison with each term in the outcome's place, before and after weighting."""
@@ -83,7 +68,7 @@ class DoseEffect(Effect):
             meaning = f"rise with one standard deviation more of {self.sample.treatment}"
         else:
             combine, meaning = [-1, 1], "mean at the treated dose less that at the control dose"
-        gaps = standardised_gaps(self.fit, terms)
+        gaps = self.fit.gaps(terms)
         return BalanceTable(
             pd.DataFrame({column: each.T @ combine for column, each in gaps.items()}),
             f"An SMD is the term's {meaning}, over its standard deviation in all rows.",
@@ -91,78 +76,99 @@ class DoseEffect(Effect):
 
     def overlap(self) -> Overlap:
         """The effective sample size, and the share of unsupported rows."""
-        return dose_overlap(self.fit)
-
-    def details(self) -> dict[str, Any]:
-        return {"treated": self.treated, "control": self.control, "means": self.means}
-
-    def refit(self, sample: Sample) -> float:
-        """The same method's estimate on changed rows; the logarithm, for a ratio."""
-        method, seed = self.method, self.request.options.seed
-        fit = fit_doses(sample, method, assign(sample, method, seed), self.fit.doses, seed)
-        return _compared(fit, self.scale)[0]
-
-    def influence(self, block: Block) -> Floats:
-        """Each row's influence on the estimate, or its logarithm, for a block of `fit.sample`."""
-        return _compared(self.fit, self.scale)[1] @ self.fit.influence(block)
+        return self.fit.overlap()
 
 
-def dose_effect(request: Request, sample: Sample) -> DoseEffect:
-    """The effect that a request asks for, when its treatment is a dose."""
-    method, options, name = require_dose_method(request), request.options, sample.treatment
-    doses = _named_doses(request)
-    if doses is not None:
-        support.Observed(sample).require(doses)
-    assignment = assign(sample, method, options.seed)
-    caveats = support.require_support(sample, doses, support.unsupported(sample, assignment, doses))
-    fit = fit_doses(sample, method, assignment, doses, options.seed)
-    value, gradient = _compared(fit, options.scale)
-    influence, loads = fit.influence, fit.loads
-    spread = spread_of(fit.sample, lambda block: gradient[None] @ influence(block), loads)
-    if spread.se:
-        unseen = abs(gradient) @ np.sqrt(fit.unseen_variance)
-        spread = replace(spread, stretch=float(np.hypot(spread.stretch, unseen / spread.se)))
-    return DoseEffect(
-        **on_scale(wald(value, spread.se, options.level, spread.df, spread.stretch), options.scale),
-        request=request,
-        sample=sample,
-        fit=fit,
-        n=sample.n,
-        n_dropped=sample.n_given - sample.n,
-        population=whom(sample, TARGETS["ate"]) + whose_rows(sample, options),
-        comparison=f"one more unit of {name}"
-        if doses is None
-        else f"{name} = {doses[1]:.12g} against {doses[0]:.12g}",
-        caveats=caveats + (_steep_end(fit, spread.se) if doses is None else ()),
-        by_cluster=spread.by_cluster,
-    )
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DoseFit(AdjustedFit):
+    """The mean outcomes at the task's doses; without doses, the mean slope alone."""
 
+    result: Any = DoseEffect
 
-def as_doses(values: list[Any], name: str) -> Floats:
-    """Doses that the user named, as numbers."""
-    for value in values:
-        if isinstance(value, bool) or not (isinstance(value, Real) and np.isfinite(float(value))):
-            raise DataError(f"{name!r} is a dose, and {value!r} is not a finite number. Name one.")
-    return np.array(values, float)
+    assignment: Assignment
+    predicted: Fitted  # each row's outcome at those doses, or its slope
+    loads: ByRow  # the weight of each row's residual in each estimate's correction
+    is_weighted: bool  # whether the correction was applied
+    plain: Correction  # the same regression without weights, which adjusts for nothing
 
+    @property
+    def doses(self) -> Floats | None:
+        """The doses of the values; None for the mean slope."""
+        return self.task.doses
 
-def _named_doses(request: Request) -> Floats | None:
-    options, name = request.options, request.estimand.treatment
-    if options.treated is None and options.control is None:
-        request.refuse("scale", why="the effect of one more unit of a dose is a difference")
-        return None
-    if options.treated is None or options.control is None:
-        raise DataError(
-            f"{name!r} holds more than two numbers, so naming one is not enough. Name both "
-            "treated= and control=; or neither, for the effect of one more unit."
+    def group_weights(self) -> ByRow:
+        return self.loads
+
+    def compared(self) -> str:
+        name, doses = self.sample.treatment, self.doses
+        if doses is None:
+            return f"one more unit of {name}"
+        return f"{name} = {doses[-1]:.12g} against {doses[0]:.12g}"
+
+    def support(self) -> Sequence[Support]:
+        return [support.dose_support(self.sample, self.assignment, self.doses)]
+
+    def refine(self, interval: Interval, covariance: Covariance, options: Options) -> Interval:
+        return replace(
+            interval, caveats=_steep_end(self, interval.se) if self.doses is None else ()
         )
-    doses = as_doses([options.control, options.treated], name)
-    if doses[0] == doses[1]:
-        raise DataError(f"treated= and control= are both {options.treated!r}. Name two doses.")
-    return doses
+
+    def gaps(self, terms: list[str] | None) -> dict[str, pd.DataFrame]:
+        """How far each value's rows are from everyone, before and after weighting."""
+        plain = self.plain
+        gram, _ = self.sample.sum(lambda block: plain.sums(block, block.y[None]))
+        after = self.loads if self.is_weighted else None
+        return standardised_gaps(self.sample, plain.loads(inverse_of(gram)), after, terms)
+
+    def describe(self) -> str:
+        """What the method does with a dose, for a methods paragraph."""
+        method, doses = self.method, self.doses
+        averaged = "slope at each row's own dose" if doses is None else "prediction at each dose"
+        text = (
+            "The outcome was modelled on the dose and the covariates by "
+            f"{in_words(method.models()[-1])}, and the model's {averaged} was averaged over all "
+            "rows."
+        )
+        if (model := method.score_model()) is not None:
+            on = "the dose's residuals" if doses is None else "a spline in the dose"
+            text += (
+                f" To make that doubly robust, it was corrected by a weighted regression of its "
+                f"residuals on {on}, with the dose modelled by {in_words(model)}."
+            )
+        return f"{text} The standard error comes from the stacked estimating equations."
+
+    def overlap(self) -> Overlap:
+        """Each estimate's support, and the doses expected of rows that got low and high ones."""
+        sample, name, mean = self.sample, self.sample.treatment, self.assignment.mean
+        loads = self.loads if self.doses is not None else lambda block: abs(self.loads(block))
+        total, squares = sample.sum(lambda b: (loads(b).sum(axis=1), (loads(b) ** 2).sum(axis=1)))
+        shares = support.unsupported(sample, self.assignment, self.doses)
+        index = pd.Index(["one more unit"] if self.doses is None else self.doses, name=name)
+        doses, expected, weights = sample.pilot.gather(
+            lambda block: np.array([block.t, mean.predict(block)[0], block.w])
+        )
+        low, span, middle = doses.min(), np.ptp(doses), doses.mean()
+        halves = {f"{name} up to {middle:.4g}": doses <= middle, "a higher dose": doses > middle}
+        bins = {
+            label: histogram(expected[rows], weights[rows] / weights[rows].sum(), low, span)
+            for label, rows in halves.items()
+        }
+        edges = pd.Index(low + span * np.arange(BINS) / BINS, name=f"Expected {name}")
+        return Overlap(
+            pd.DataFrame(
+                {
+                    "effective_size": total**2 / squares,
+                    "unsupported": shares,
+                },
+                index,
+            ),
+            float(shares.max()),
+            pd.DataFrame(bins, edges),
+            f"unsupported is a share of all rows. {support.RULE}",
+        )
 
 
-def _steep_end(fit: DoseFit, se: float) -> tuple[str, ...]:
+def _steep_end(fit: DoseFit, se: float) -> tuple[Caveat, ...]:
     """The caveat for a mean slope that hangs on a crowded end of the doses, as a log's does."""
     doses, slopes, weights = fit.sample.pilot.gather(
         lambda block: np.array([block.t, fit.predicted.predict(block)[0], block.w])
@@ -176,15 +182,12 @@ def _steep_end(fit: DoseFit, se: float) -> tuple[str, ...]:
         return bool(abs(own) > max(_STEEP * abs(slopes[~rows]).mean(), 2 * se / share))
 
     return tuple(
-        f"Much of this effect comes from the rows with the {end} doses, where the curve is "
-        "steepest and least known, so the interval may be too short. Compare two doses with "
-        "treated= and control=, or use the logarithm of the dose."
+        Caveat(
+            f"Much of this effect comes from the rows with the {end} doses, where the curve is "
+            "steepest and least known, so the interval may be too short. Compare two doses with "
+            "treated= and control=, or use the logarithm of the dose.",
+            "interval",
+        )
         for end, rows in [("lowest", doses <= low), ("highest", doses >= high)]
         if is_steep(rows)
     )
-
-
-def _compared(fit: DoseFit, scale: str) -> tuple[float, Floats]:
-    if fit.doses is None:
-        return float(fit.means[0]), np.ones(1)
-    return contrast(fit.means, scale, fit.sample.is_binary)

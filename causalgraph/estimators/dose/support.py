@@ -8,8 +8,13 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.overlap import REFUSE_ABOVE, WARN_ABOVE, least_chance
-from causalgraph.diagnostics.separation import separating_columns
+from causalgraph.diagnostics.positivity import (
+    REFUSE_ABOVE,
+    WARN_ABOVE,
+    Support,
+    least_chance,
+    separating_columns,
+)
 from causalgraph.display.text import number
 from causalgraph.errors import OverlapError, listing
 from causalgraph.estimators.dose.assignment import Assignment, least_gap
@@ -133,8 +138,8 @@ def supported_grid(sample: Sample, assignment: Assignment) -> tuple[Floats, int]
     doses = Observed(sample).grid()
     shares = unsupported(sample, assignment, doses)
     if (kept := shares <= REFUSE_ABOVE).sum() < 2:
-        if len(doses):
-            require_support(sample, doses, shares)
+        if len(doses) and (found := dose_support(sample, assignment, doses)).is_lacking:
+            raise found.refusal()
         raise OverlapError(
             f"No two values of {sample.treatment!r} have enough rows near them for a curve. "
             "Add rows, or use estimate for the effect of one more unit."
@@ -155,26 +160,22 @@ def _pile(sample: Sample) -> tuple[float, Rows]:
     return pile, lambda block: (block.t == pile) & (1 - fit.predict(block)[0] < least)
 
 
-def require_support(sample: Sample, doses: Floats | None, shares: Floats) -> tuple[str, ...]:
-    """Apply the rule to these `unsupported` shares: raise, or give the caveat to warn of."""
-    if (share := shares.max()) <= WARN_ABOVE:
-        return ()
-    columns, is_refused = _predictors(sample), share > REFUSE_ABOVE
+def dose_support(sample: Sample, assignment: Assignment, doses: Floats | None) -> Support:
+    """The support of the least supported dose, or of one more unit."""
+    shares = unsupported(sample, assignment, doses)
+    if (share := float(shares.max())) <= WARN_ABOVE:
+        return Support(share)
+    cause = f"The dose depends most on {listing(_predictors(sample))}."
     if doses is None:
-        if is_refused:
-            raise _decided(sample, columns, f" in {share:.0%} of the rows")
         found = f"{share:.1%} of the rows are like others that all have the same dose"
-    else:
-        thin = doses[shares > (REFUSE_ABOVE if is_refused else WARN_ABOVE)]
-        found = (
-            f"{'up to ' * (len(thin) > 1)}{share:.1%} of the rows have almost no counterpart with "
-            f"{sample.treatment} near {listing((f'{dose:.4g}' for dose in thin), 4)}"
-        )
-    depends = f"The dose depends most on {listing(columns)}."
-    if is_refused:
-        raise OverlapError(
-            f"The data cannot say what this dose would do for everyone: {found}, and the limit is "
-            f"{REFUSE_ABOVE:.0%}. {depends} Name doses nearer the middle; or name none, for the "
-            "effect of one more unit on each row's own dose."
-        )
-    return (f"Overlap is thin: {found}, so the estimate leans on the models there. {depends}",)
+        return Support(share, found, cause, "Use data in which similar rows got different doses.")
+    thin = doses[shares > (REFUSE_ABOVE if share > REFUSE_ABOVE else WARN_ABOVE)]
+    found = (
+        f"{'up to ' * (len(thin) > 1)}{share:.1%} of the rows have almost no counterpart with "
+        f"{sample.treatment} near {listing((f'{dose:.4g}' for dose in thin), 4)}"
+    )
+    way_out = (
+        "Name doses nearer the middle; or name none, for the effect of one more unit on each "
+        "row's own dose."
+    )
+    return Support(share, found, cause, way_out)

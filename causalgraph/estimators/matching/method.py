@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.data.table import streamed_error
-from causalgraph.diagnostics.calibration import calibration_notes
-from causalgraph.diagnostics.overlap import overlap_error
+from causalgraph.diagnostics.positivity import support_of
 from causalgraph.diagnostics.targets import chances
 from causalgraph.errors import MethodError, OverlapError, listing, suggestion
-from causalgraph.estimators.armfit import ArmFit, Task
+from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.matching.greedy import greedy_pairs
 from causalgraph.estimators.matching.matches import Matches
 from causalgraph.estimators.matching.optimal import optimal_pairs
 from causalgraph.estimators.matching.options import MatchingOptions
 from causalgraph.estimators.matching.result import Matched
 from causalgraph.estimators.matching.space import Pool, Space, covariate_space, score_space
-from causalgraph.estimators.scores import Scored, fit_score, gauged, overlap_caveats, scored
+from causalgraph.estimators.scores import Task, fit_score, gauge_for, scored
+from causalgraph.models import Spline
 from causalgraph.models.fitted import Fitted
-from causalgraph.models.model import Model
 
 
 @dataclass(frozen=True)
@@ -43,23 +42,15 @@ class Matching(MatchingOptions):
     (3.5, [1, 2, 4, 5])
     """
 
-    def fit(self, sample: Sample, task: Task) -> ArmFit:
+    def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
         self._require_sense(sample, task)
-        model = self.score_model()
-        if not self.rules:
-            found = gauged(sample, None, task) if model is None else scored(sample, model, task)
-            score = None if model is None else found.score
-            return found.attached(self._match(found.sample, task, score))
-        # Rules narrow the target, so overlap is judged on the rows that they leave.
-        if model is None:
-            fit = self._match(sample, task, None)
-            return gauged(fit.sample, None, task).attached(fit)
-        score = fit_score(sample, model, task)
-        fit = self._match(sample, task, score)
-        caveats = overlap_caveats(fit.sample, score, task)
-        if not isinstance(model, Model) and sample.memory is None:
-            caveats += calibration_notes(sample, score)
-        return Scored(fit.sample, score, (), caveats).attached(fit)
+        if (model := self.score_model()) is None:
+            fit = replace(self._match(sample, task, None), gauge=Spline(), eligible=sample)
+        else:
+            found = scored(sample, model, task)
+            fit = self._match(found.sample, task, found.score).scored(found)
+        # Rules narrow the target, so positivity is judged on the rows that they leave.
+        return replace(fit, eligible=None) if self.rules else fit
 
     def _require_sense(self, sample: Sample, task: Task) -> None:
         if sample.is_streamed:
@@ -82,15 +73,15 @@ class Matching(MatchingOptions):
                 )
 
     def _match(self, sample: Sample, task: Task, score: Fitted | None) -> ArmFit:
-        if score is not None and sample.counts.min() < 2:  # given scores can rule out a whole arm
-            raise overlap_error(sample, score, task.target)
         block = sample.whole("Matching")
         scores = None if score is None else sample.gather(lambda b: chances(score, b)[1])
         space = self._space(sample, block, scores)
         matches = self._matches(sample, block, task, space, scores)
         matched = Matched(self, sample, block, task, score, space, matches)
         if (count := np.count_nonzero(matched.sizes)) < 2:
-            gauged(sample, self.propensity, task)  # it names any column that separates the groups
+            gauge = fit_score(sample.pilot, gauge_for(self.propensity), task)
+            if (support := support_of(sample, gauge, task.target)).unsupported == 1:
+                raise support.refusal()
             raise OverlapError(
                 f"Only {count} rows have a match {self.rules}, and no error can be measured from "
                 "fewer than 2. Widen the caliper, or match exactly on fewer columns."

@@ -5,25 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
-from causalgraph.errors import MethodError, listing
-from causalgraph.estimators.arm_method import ArmMethod
-from causalgraph.estimators.request import FrozenDict, require_choice, require_whole
+from causalgraph.errors import MethodError, listing, require_choice, require_whole
+from causalgraph.estimators.adjustment import AdjustingMethod
 from causalgraph.models import Spline
 from causalgraph.models.fitting import AnyModel, in_words
 from causalgraph.models.terms import as_names
+from causalgraph.values import FrozenDict
 
 
 @dataclass(frozen=True)
-class MatchingOptions(ArmMethod):
+class MatchingOptions(AdjustingMethod):
     """All of `Matching` that needs no data."""
 
     takes_many_arms: ClassVar[bool] = False
+    streams: ClassVar[bool] = False
 
-    distance: str = "mahalanobis"
+    distance: Literal["mahalanobis", "scaled", "propensity"] = "mahalanobis"
     k: int = 1
     replace: bool = True
     optimal: bool = False

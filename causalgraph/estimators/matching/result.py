@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 import pandas as pd
@@ -12,14 +12,7 @@ import pandas as pd
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.display.tables import Captioned
-from causalgraph.display.text import number
-from causalgraph.estimators.armfit import ArmFit, Parts, Task
-from causalgraph.estimators.inference import as_variance
-from causalgraph.estimators.matching.allowances import (
-    correction_variance,
-    remaining_bias,
-    require_ignorable_weights,
-)
+from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.matching.comparison import Side, sides_of
 from causalgraph.estimators.matching.matches import Matches
 from causalgraph.estimators.matching.options import MatchingOptions
@@ -29,13 +22,14 @@ from causalgraph.estimators.matching.variance import (
     Lookup,
     by_curves,
     by_neighbours,
+    remaining_bias,
+    require_ignorable_weights,
 )
-from causalgraph.estimators.scores import estimated_score
+from causalgraph.estimators.scores import Task, score_stage
+from causalgraph.inference.stacking import Parts
 from causalgraph.models.fitted import Fitted
 from causalgraph.models.fitting import is_flexible
 from causalgraph.models.model import Model
-
-_SCORE = "\0score"  # no column of the user's has this name
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +54,12 @@ class Matched:
         lookup, score = self._lookup, self._fitted_score
         fit = ArmFit(
             sample=self.sample,
-            means=np.array([side.mean for side in self._sides]),
+            task=self.task,
+            values=np.array([side.mean for side in self._sides]),
             parts=lambda block: Parts(*(lookup(part, block) for part in self._parts)),
-            estimated=() if score is None else (estimated_score(score, self.task.target, 0.0),),
+            has_hc2=True,
+            first_stages=() if score is None else (score_stage(score, self.task.target),),
+            is_restricted=not self.method.bias_correction,
             weights=lambda block: lookup(self._weights, block),
             tables={"pairs": self._pairs},
         )
@@ -72,7 +69,7 @@ class Matched:
         is_trusted = self.method.is_on_score and not (
             is_flexible(self.method.propensity) or self.sample.is_weighted or self.sample.has_gaps
         )
-        return fit if self.sample.memory is not None or is_trusted else self._with_allowances(fit)
+        return fit if is_trusted else replace(fit, debiased=partial(self._debiased, fit))
 
     def _with_shortfalls(self, fit: ArmFit) -> ArmFit:
         method, sizes = self.method, self.sizes
@@ -90,30 +87,23 @@ class Matched:
             fit = replace(fit, notes=(note,))
         return fit
 
-    def _with_allowances(self, fit: ArmFit) -> ArmFit:
-        sample, is_on_score = self.sample, self.method.is_on_score
-        variance = np.square(np.diff(np.add(*self._parts), axis=0)).sum()
-        bias, chance, unseen = np.zeros((3, 2))
+    def _debiased(self, fit: ArmFit) -> ArmFit:
+        """The fit with what inexact matches miss of each arm's spline regression put right."""
+        sample, lookup, values = self.sample, self._lookup, fit.values.copy()
+        residual, covariate = by_curves(self._sides, self._curves)
         for arm, curve in self._curves.items():
-            side = self._sides[arm]
             if sample.is_weighted:
+                variance = np.square(np.diff(np.add(*self._parts), axis=0)).sum()
                 require_ignorable_weights(self.block, curve, variance)
-            bias[arm], chance[arm] = remaining_bias(
-                side, curve, sample, self._lookup, is_on_score=is_on_score
-            )
-            unseen[arm] = 0 if self._needs_own_influence else correction_variance(side, curve)
-        net = bias[1] - bias[0]
-        squared = net**2 - chance.sum()
-        if squared > 1e-20 * fit.means @ fit.means:
-            unseen += as_variance(squared, variance + unseen.sum()) * bias**2 / (bias @ bias)
-            if squared > variance:
-                note = (
-                    f"The matches are inexact where it matters: a spline regression puts the bias "
-                    f"left in the difference at {number(net)}, and the interval is widened for it. "
-                    "DoublyRobust removes such bias."
-                )
-                fit = replace(fit, notes=(*fit.notes, note))
-        return replace(fit, unseen_variance=unseen)
+            bias, influence = remaining_bias(self._sides[arm], curve, sample, lookup)
+            values[arm] -= bias
+            residual[arm, curve.rows] -= influence
+        return replace(
+            fit,
+            values=values,
+            parts=lambda block: Parts(lookup(residual, block), lookup(covariate, block)),
+            first_stages=(),
+        )
 
     @property
     def _fitted_score(self) -> Fitted | None:
@@ -154,13 +144,14 @@ class Matched:
         """The sample with only what matches on a score agree in; all else counts as noise."""
         score = np.clip(self.space.coordinates[:, 0], 1e-6, 1 - 1e-6)
         columns = {name: self.block.columns[name] for name in self.method.ruled_columns}
-        columns[_SCORE] = np.log(score / (1 - score)).round(9)
+        name = self.sample.spare_name("log odds")
+        columns[name] = np.log(score / (1 - score)).round(9)
         return replace(
             self.sample.with_rows(
                 replace(self.block, columns={**self.block.columns, **columns}, memo={})
             ),
             covariates=tuple(columns),
-            centres={**self.sample.centres, _SCORE: float(columns[_SCORE].mean())},
+            centres={**self.sample.centres, name: float(columns[name].mean())},
         )
 
     @cached_property

@@ -11,16 +11,19 @@ import numpy as np
 
 from causalgraph.data.block import Array, Block, Floats, Ints, Mask
 from causalgraph.data.sample import Sample
-from causalgraph.estimators.armfit import Parts
+from causalgraph.data.sums import Keyed
+from causalgraph.errors import MethodError
 from causalgraph.estimators.matching.comparison import Side
 from causalgraph.estimators.matching.matches import Matches
 from causalgraph.estimators.matching.space import Pool, Space
+from causalgraph.inference.stacking import Parts
 from causalgraph.models import Spline
 from causalgraph.models.families import Family
 from causalgraph.models.fitted import Fitted, Response
 from causalgraph.models.fitting import fit_models
 
 _NEIGHBOURS = 2
+_CLEAR = 4  # standard errors
 _ENOUGH_FOR_A_CURVE = 2000  # matched rows; with fewer, the arm's unmatched ones are used too
 
 
@@ -100,7 +103,7 @@ class Curve(NamedTuple):
         (fit,) = fit_models(Spline(), used, [response], "outcome")
         bend = sample.gather(fit.predict)[0]
         residual = np.zeros(len(rest))
-        residual[rows] = (rest - bend)[rows] * used.gather(fit.inflation)
+        residual[rows] = (rest - bend)[rows] * (1 - used.gather(fit.leverage)) ** -0.5
         return Curve(fit, used, rows, bend, residual)
 
 
@@ -117,3 +120,29 @@ def by_curves(sides: Sequence[Side], curves: Mapping[int, Curve]) -> Parts:
         residual[arm] = weights * (noise - weights @ noise)
         covariate[arm] = target * (expected - target @ expected)
     return Parts(residual, covariate)
+
+
+def remaining_bias(
+    side: Side, curve: Curve, sample: Sample, lookup: Lookup
+) -> tuple[float, Floats]:
+    """How far the matches miss the target's mean of the curve, and its rows' influence on that."""
+    gap = (side.implied - side.target) / side.target.sum()
+    slope = sample.sum(lambda block: curve.fit.slope(block, lookup(gap, block)[None, None]))
+    influence = curve.fit.influence(slope)
+    return float(gap @ curve.bend), curve.used.gather(lambda b: np.ravel(influence(b)))
+
+
+def require_ignorable_weights(block: Block, curve: Curve, variance: float) -> None:
+    """Raise if the sampling weights say enough of the outcome, beyond the covariates, to matter.
+
+    The curve's residuals average 0 under the weights, and without them only if they say nothing.
+    """
+    rows = curve.rows
+    terms = (1 - block.w[rows] / block.w[rows].mean()) * curve.residual[rows] / rows.sum()
+    (by_cluster,) = Keyed(block.cluster[rows], terms[None]).sums()[1]
+    if terms.sum() ** 2 > max(_CLEAR**2 * by_cluster @ by_cluster, variance, 1e-20 * block.y.var()):
+        raise MethodError(
+            "weights cannot be used with Matching here: they predict the outcome even among rows "
+            "with the same covariates, and a nearest match cannot undo that. Use DoublyRobust or "
+            "Weighting."
+        )

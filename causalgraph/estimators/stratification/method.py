@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,17 +13,17 @@ from causalgraph.data.block import Block, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.data.sums import sums_by
 from causalgraph.display.tables import Captioned
-from causalgraph.errors import OverlapError, listing
-from causalgraph.estimators.arm_method import ArmMethod
-from causalgraph.estimators.armfit import ArmFit, Parts, Task
-from causalgraph.estimators.leftover import with_leftover_bias
-from causalgraph.estimators.request import require_choice, require_whole
-from causalgraph.estimators.scores import Trim, estimated_score, scored
+from causalgraph.errors import Caveat, listing, require_choice, require_whole
+from causalgraph.estimators.adjustment import AdjustingMethod
+from causalgraph.estimators.aipw import with_outcome_models
+from causalgraph.estimators.arms import ArmFit
+from causalgraph.estimators.scores import Task, Trim, no_overlap, score_stage, scored
 from causalgraph.estimators.stratification.cuts import cut_points
 from causalgraph.estimators.stratification.lines import ARM, Lines, Strata
+from causalgraph.inference.stacking import Parts
 from causalgraph.models import Spline
 from causalgraph.models.basis import Basis
-from causalgraph.models.fitting import AnyModel, in_words, is_flexible
+from causalgraph.models.fitting import AnyModel, in_words
 from causalgraph.models.terms import features_of
 
 _MOST_LEVELS_WITHIN = 60
@@ -30,7 +31,7 @@ _FINE_STRATA_ROWS = 1500  # from here on, "auto" strata leave no bias that matte
 
 
 @dataclass(frozen=True)
-class Stratification(ArmMethod):
+class Stratification(AdjustingMethod):
     """Effects within strata of the score, averaged with the strata's shares of the target.
 
     `strata` is a count, "auto" (more as the sample grows) or "adaptive" (Imbens and Rubin's
@@ -42,7 +43,7 @@ class Stratification(ArmMethod):
 
     takes_many_arms: ClassVar[bool] = False
 
-    strata: int | str = "auto"
+    strata: int | Literal["auto", "adaptive"] = "auto"
     adjust: bool = True
     propensity: AnyModel = Spline()  # noqa: RUF009
     trim: Trim = None
@@ -63,7 +64,7 @@ class Stratification(ArmMethod):
             f"estimated within strata {within}, and averaged with their shares of the target."
         )
 
-    def fit(self, sample: Sample, task: Task) -> ArmFit:
+    def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
         found = scored(sample, self.propensity, task, self.trim)
         sample, score = found.sample, found.score
         columns = sample.covariates if self.adjust else ()
@@ -73,33 +74,33 @@ class Stratification(ArmMethod):
         cuts = cut_points(sample, score, task.target, self.strata, size)
         basis = Basis((), tuple(features), sample.centres)
         strata = Strata(score, cuts, basis, task.target, sample.centres[sample.outcome])
-        is_textbook = self.strata != "auto" and not is_flexible(self.propensity)
-        fit = _fit(sample, strata, is_textbook and not (sample.is_weighted or sample.is_clustered))
-        if is_flexible(self.propensity):
+        is_given = self.strata != "auto" and self.is_textbook
+        fit = _fit(
+            sample, task, strata, is_given and not (sample.is_weighted or sample.is_clustered)
+        )
+        if not self.is_textbook:
             # Such a score balances bends that the regressions miss, which the error must credit.
-            fit = replace(fit, estimated=(estimated_score(score, task.target),))
+            fit = replace(fit, first_stages=(score_stage(score, task.target),))
             if self.strata == "auto" and sample.n < _FINE_STRATA_ROWS:
-                fit = with_leftover_bias(fit, task)
+                fit = replace(fit, debiased=partial(with_outcome_models, fit))
         notes = [
             f"{name} has too many levels to adjust for within strata; the score does."
             for name in wide
         ]
-        return found.attached(replace(fit, notes=(*fit.notes, *notes)))
+        return replace(fit, notes=(*fit.notes, *notes)).scored(found)
 
 
-def _fit(sample: Sample, strata: Strata, fixed_shares: bool) -> ArmFit:
-    """With `fixed_shares`, as in other tools, the shares' sampling widens only the interval."""
+def _fit(sample: Sample, task: Task, strata: Strata, fixed_shares: bool) -> ArmFit:
+    """With `fixed_shares`, as in other tools, the error takes the strata's shares as known."""
     products, totals, rows = sample.sum(strata.sums)
     is_kept, wanted = rows.min(axis=0) > 0, totals[:, 0].copy()
     if not (size := wanted @ is_kept):
-        raise OverlapError(
-            f"None of the {len(is_kept):,} strata holds both groups. Ask for fewer, or for 'auto'."
-        )
+        why = f"none of the {len(is_kept):,} strata holds both, and fewer strata might"
+        raise no_overlap(sample, strata.score, task, why)
     products[~is_kept], totals[~is_kept] = np.eye(len(products[0])), 0
     lines = Lines.fitted(products, totals / size, rows)
     means, treated = lines.means(), products[:, 0, ARM]
     effect = means[1] - means[0]
-    of_shares = totals[:, 0] @ (lines.effect - effect) ** 2 / size**2
     # Each arm of a stratum is weighted up to the stratum's share of the target.
     factor = totals[:, 0] / np.where(is_kept, [products[:, 0, 0] - treated, treated], 1)
 
@@ -112,10 +113,11 @@ def _fit(sample: Sample, strata: Strata, fixed_shares: bool) -> ArmFit:
     bare = np.count_nonzero(lines.is_bare & is_kept)
     fit = ArmFit(
         sample=sample,
-        means=means + strata.centre,
+        task=task,
+        values=means + strata.centre,
         parts=parts,
+        has_hc2=True,
         weights=lambda block: factor[block.t, strata.of(block)] * block.w * block.r,
-        unseen_variance=np.array([0, of_shares]) if fixed_shares else None,
         notes=(f"{bare} strata are too thin for a regression, and compare means.",) if bare else (),
         tables={"strata": lambda: _table(sample, strata, lines, rows)},
     )
@@ -128,7 +130,11 @@ def _fit(sample: Sample, strata: Strata, fixed_shares: bool) -> ArmFit:
         fit,
         sample=kept,
         restrictions=(f"leaving out the strata that lack an arm ({lost})",),
-        caveats=(f"{share:.1%} of the target is left out, in strata that lack an arm.",),
+        caveats=(
+            Caveat(
+                f"{share:.1%} of the target is left out, in strata that lack an arm.", "positivity"
+            ),
+        ),
     )
 
 

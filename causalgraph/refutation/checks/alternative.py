@@ -15,17 +15,18 @@ from causalgraph.diagnostics.targets import TARGETS, chances
 from causalgraph.display.progress import progress
 from causalgraph.display.text import number
 from causalgraph.errors import CausalGraphError, listing
-from causalgraph.estimators.adjusted import AdjustedEffect
+from causalgraph.estimators.adjustment import AdjustedEffect
+from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.estimators.dose.effect import DoseEffect
-from causalgraph.estimators.doubly_robust import DoublyRobust
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.inference import spread_of
-from causalgraph.estimators.request import Request
+from causalgraph.estimators.estimate import answer
+from causalgraph.estimators.method import Request
 from causalgraph.identification import Estimand
 from causalgraph.identification.backdoor import Backdoor
+from causalgraph.inference.covariance import standard_error
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.draws import beyond
-from causalgraph.refutation.rows import asked_of, fetch, in_memory, on_rows, positions
+from causalgraph.refutation.rows import asked_of, fetch, in_memory, influence_of, on_rows, positions
 from causalgraph.refutation.verdict import Verdict
 
 _MOST_SETS = 4
@@ -77,14 +78,14 @@ def _comparisons(request: Request, frame: pd.DataFrame) -> tuple[dict[str, Any],
     """Each other set against the study's own, on the rows that have both; and those that failed."""
     estimand, rows, skipped = request.estimand, {}, []
     usable = frozenset(name for name in frame if frame[name].count())
-    on_all = cache(lambda: asked_of(request, frame).answer())
+    on_all = cache(lambda: answer(asked_of(request, frame)))
     for other in progress(_other_sets(estimand, usable), "Adjustment sets"):
         label = listing(other, 100) or "nothing"
         try:
             complete = complete_rows({name: Cells(frame[name]) for name in other})
             asked = asked_of(request, frame if complete is None else frame[complete])
-            theirs = replace(asked, estimand=replace(estimand, adjustment=other)).answer()
-            rows[label] = _compared(on_all() if complete is None else asked.answer(), theirs)
+            theirs = answer(replace(asked, estimand=replace(estimand, adjustment=other)))
+            rows[label] = _compared(on_all() if complete is None else answer(asked), theirs)
         except CausalGraphError:
             skipped.append(f"{{{label}}}")
     return rows, skipped
@@ -103,7 +104,7 @@ def _other_sets(estimand: Estimand, usable: frozenset[Any]) -> list[tuple[str, .
 
 def _population(effect: AdjustedEffect | DoseEffect) -> tuple[Request, pd.DataFrame, str]:
     """The rows that the effect is about, so that no set trims or tilts them in its own way."""
-    sample, score = in_memory(effect.fit.sample), effect.fit.score
+    sample, score = in_memory(effect.fit.sample), getattr(effect.fit, "score", None)
     frame = fetch(effect.request, sample, effect.estimand.graph.measured)
     request = replace(effect.request, method=DoublyRobust())
     if effect.target == "ato" and score is not None:
@@ -117,13 +118,15 @@ def _compared(own: Any, other: Any) -> dict[str, float]:
     """Two estimates from the same rows: their gap varies as the gap in each row's influence."""
     gaps = np.zeros(own.sample.n_given)
     for sign, each in [(-1, own), (1, other)]:
-        gaps[positions(each.fit.sample)] += sign * each.fit.sample.gather(each.influence)
-    spread = spread_of(own.sample, lambda block: gaps[block.row][None])
+        gaps[positions(each.fit.sample)] += sign * each.fit.sample.gather(
+            influence_of(each.fit, own.scale)
+        )
+    chance, df = standard_error(own.sample, lambda block: gaps[block.row])
     is_ratio = own.scale != "difference"
     gap = np.log(other.value / own.value) if is_ratio else other.value - own.value
     # The gap between nearly equal estimates is mostly what influences leave out.
-    se = np.hypot(spread.se * spread.stretch, own.se / 5 + 1e-9 * abs(own.value))
-    p = beyond(gap, 0, se, spread.df)
+    se = np.hypot(chance, own.se / 5 + 1e-9 * abs(own.value))
+    p = beyond(gap, 0, se, df)
     return {"value": other.value, "own": own.value, "gap": gap, "se": se, "p_value": p, "n": own.n}
 
 

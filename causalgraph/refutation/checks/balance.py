@@ -8,13 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, Floats
+from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.targets import in_arm
-from causalgraph.estimators.adjusted import AdjustedEffect
+from causalgraph.estimators.adjustment import AdjustedEffect
+from causalgraph.estimators.arms import ArmEffect
 from causalgraph.estimators.dose.effect import DoseEffect
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.inference import ByRow, spread_of
+from causalgraph.inference.covariance import sandwich
+from causalgraph.inference.estimates import Estimates
 from causalgraph.models.terms import NUMBER, Feature, feature_name, features_of
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.draws import beyond
@@ -38,7 +40,7 @@ class Balance(Check):
 
     takes: ClassVar[tuple[type[Effect], ...]] = (AdjustedEffect, DoseEffect)
 
-    def run(self, effect: AdjustedEffect | DoseEffect, trial: Trial) -> Verdict:
+    def run(self, effect: ArmEffect | DoseEffect, trial: Trial) -> Verdict:
         if isinstance(effect, DoseEffect):
             message = (
                 "A dose has no two groups for the limit on their difference to apply to; "
@@ -48,7 +50,7 @@ class Balance(Check):
         fit, covariates = effect.fit, list(effect.sample.covariates)
         if not covariates:
             return Verdict("inconclusive", "Nothing was adjusted for, so no balance can be tested.")
-        weights = fit.implied() if fit.implied else fit.weights
+        weights = fit.balancing_weights()
         if weights is None:
             message = "This method gives rows no weights to balance; DoublyRobust would."
             return Verdict("inconclusive", message)
@@ -98,9 +100,9 @@ def _p_values(sample: Sample, weights: ByRow, terms: pd.DataFrame, limit: float)
         moved = treated * (values - means[:, 1:]) - control * (values - means[:, :1])
         return moved / deviations  # type: ignore[no-any-return]
 
-    spread = spread_of(sample, influence, loads)
+    spread = sandwich(Estimates(sizes, sample, influence, loads))
     # A rare level that one group happens to lack shows no variance there.
     least = sample.sum(lambda block: (loads(block) ** 2).sum())
-    errors = np.sqrt(np.maximum(np.diag(spread.covariance) * spread.stretch**2, least))
-    df = spread.df if sample.is_clustered else np.inf
+    errors = np.sqrt(np.maximum(np.diag(spread.matrix), least))
+    df = spread.df[0] if sample.is_clustered else np.inf
     return np.array([beyond(s, limit, se, df) for s, se in zip(sizes, errors, strict=True)])

@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Floats
+from causalgraph.designs.discontinuity import DiscontinuityEffect
+from causalgraph.designs.discontinuity.bandwidth import FEWEST_ROWS, choose_window
+from causalgraph.designs.discontinuity.density import density_jump
+from causalgraph.designs.discontinuity.jump import Jump, jump_at
 from causalgraph.display.text import number, p_is
 from causalgraph.errors import DataError
-from causalgraph.estimators.discontinuity import DiscontinuityEffect
-from causalgraph.estimators.discontinuity.bandwidth import FEWEST_ROWS, choose_window
-from causalgraph.estimators.discontinuity.density import density_jump
-from causalgraph.estimators.discontinuity.jump import Jump, jump_at
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.inference import Inference, two_sided, wald
+from causalgraph.inference.intervals import Interval, two_sided, wald
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.verdict import Verdict
 
@@ -93,7 +93,7 @@ class PlaceboCutoffs(Check):
                 f"against {design.running} and look for other jumps.",
             )
         table = pd.DataFrame(
-            [(each["value"], each["se"], each["p_value"]) for _, each in sorted(found.items())],
+            [(each.value, each.se, each.p_value) for _, each in sorted(found.items())],
             pd.Index([_shifted(design.cutoff, at) for at in sorted(found)], name="cutoff"),
             ["jump", "se", "p_value"],
         )
@@ -142,7 +142,7 @@ class BandwidthSensitivity(Check):
                 jumps[multiple] = jump_at(effect.sides, window)
         own = jumps[1.0]
         gaps = {m: _gap(jump, own, effect.mix) for m, jump in jumps.items() if m < 1}
-        tests = {multiple: gap["p_value"] for multiple, gap in gaps.items() if gap}
+        tests = {multiple: gap.p_value for multiple, gap in gaps.items() if gap}
         table = pd.DataFrame(
             [(m * effect.bandwidth, _estimate(jump), tests.get(m)) for m, jump in jumps.items()],
             pd.Index(list(jumps), name="multiple"),
@@ -178,14 +178,14 @@ def _estimate(jump: Jump) -> float:
     return outcome / treatment if treatment else np.nan
 
 
-def _gap(narrow: Jump, own: Jump, mix: Floats) -> Inference | None:
+def _gap(narrow: Jump, own: Jump, mix: Floats) -> Interval | None:
     """The gap between two corrected jumps, which share their nearest rows."""
     scores = mix @ own.corrected_scores
     scores[own.units.get_indexer(narrow.units)] -= mix @ narrow.corrected_scores
     return _test(float(mix @ (own.corrected - narrow.corrected)), scores, narrow.df)
 
 
-def _test(value: float, scores: Floats, df: float) -> Inference | None:
+def _test(value: float, scores: Floats, df: float) -> Interval | None:
     """Test a sum against 0; None if it has next to no noise to be measured by.
 
     A few rows next to a cutoff carry most of the variance, which fattens the far tails that a

@@ -11,12 +11,11 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.prepare import prepare
-from causalgraph.data.source import Subgroup
 from causalgraph.display.progress import progress
 from causalgraph.errors import CausalGraphError, listing
-from causalgraph.estimators.adjusted import AdjustedEffect
+from causalgraph.estimators.arms import ArmEffect
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.request import Request
+from causalgraph.estimators.method import Request
 from causalgraph.graph.d_separation import Independence
 from causalgraph.identification import Estimand
 from causalgraph.refutation.check import Check, Trial
@@ -60,7 +59,7 @@ class Implications(Check):
             return Verdict("inconclusive", message)
         given = (
             effect.sample
-            if isinstance(effect, AdjustedEffect)
+            if isinstance(effect, ArmEffect)
             else prepare(
                 request.source, request.options, estimand.treatment, None, (), every_level=True
             )
@@ -101,9 +100,9 @@ class Implications(Check):
 
 def _implied(request: Request, among: frozenset[Any]) -> list[Independence]:
     """The independencies that hold in these rows, whatever the rows were selected on."""
-    estimand, source = request.estimand, request.source
+    estimand, subgroup = request.estimand, request.subgroup
     graph = estimand.graph
-    fixed = {*graph.marks["selected"], *([source.column] if isinstance(source, Subgroup) else [])}
+    fixed = {*graph.marks["selected"], *([subgroup.column] if subgroup else [])}
     fixed &= set(graph.nodes)
     ends = [estimand.treatment, estimand.outcome, *estimand.mediators, *estimand.instruments]
     return [

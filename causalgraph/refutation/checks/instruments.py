@@ -6,14 +6,18 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from causalgraph.data.block import Block, Floats
+from causalgraph.designs.iv.compliers import USABLE_F
+from causalgraph.designs.iv.method import InstrumentEffect
+from causalgraph.designs.iv.stages import Stages, fit_stages
 from causalgraph.display.text import number, p_is
 from causalgraph.errors import DataError, listing
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.inference import spread_of, wald
-from causalgraph.estimators.two_stage.compliers import USABLE_F
-from causalgraph.estimators.two_stage.method import InstrumentEffect
-from causalgraph.estimators.two_stage.stages import Stages, fit_stages
+from causalgraph.inference.covariance import sandwich
+from causalgraph.inference.estimates import Estimates
+from causalgraph.inference.intervals import wald
 from causalgraph.models import Spline
 from causalgraph.models.basis import Basis
 from causalgraph.models.families import Family
@@ -133,12 +137,10 @@ class StraightCovariates(Check):
         def difference(block: Block) -> Floats:
             return bent.influence(block)[:1] - straight.influence(block)[:1]
 
-        spread, move = (
-            spread_of(effect.sample, difference, straight.loads),
-            bent.value - effect.value,
-        )
-        se = max(spread.se, 1e-6 * effect.se, 1e-9 * abs(effect.value))  # more than rounding
-        p_value = wald(move, se, effect.level, spread.df, spread.stretch)["p_value"]
+        move = bent.value - effect.value
+        gap = sandwich(Estimates(np.array([move]), effect.sample, difference, straight.loads))
+        se = max(gap.se[0], 1e-6 * effect.se, 1e-9 * abs(effect.value))  # more than rounding
+        p_value = wald(move, se, effect.level, gap.df[0]).p_value
         found = (
             f"With bends and products of {names}, the estimate is {number(bent.value)} against "
             f"{number(effect.value)} ({p_is(p_value)})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,14 +12,16 @@ import pandas as pd
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.edges import Ties
 from causalgraph.data.sample import Sample
+from causalgraph.designs.network import Network
+from causalgraph.designs.network.dependence import along_ties
+from causalgraph.designs.network.neighbours import Neighbours, neighbours_of
 from causalgraph.display.text import p_is
-from causalgraph.estimators.adjusted import AdjustedEffect
-from causalgraph.estimators.augmented import with_treatment
+from causalgraph.estimators.adjustment import AdjustedEffect
+from causalgraph.estimators.arms import ArmEffect
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.inference import spread_of, wald
-from causalgraph.estimators.network import Network
-from causalgraph.estimators.network.dependence import along_ties
-from causalgraph.estimators.network.neighbours import Neighbours, neighbours_of
+from causalgraph.inference.covariance import sandwich
+from causalgraph.inference.estimates import Estimates
+from causalgraph.inference.intervals import wald
 from causalgraph.models import Spline
 from causalgraph.models.families import Family
 from causalgraph.models.fitted import Response
@@ -40,7 +43,7 @@ class Interference(Check):
     Interference(ties=<2 ties>, unit='name')
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (AdjustedEffect,)
+    takes: ClassVar[tuple[type[Effect], ...]] = (ArmEffect,)
 
     ties: Any
     unit: str
@@ -57,7 +60,7 @@ class Interference(Check):
         around = neighbours_of(effect.request, network, None)
         is_tied = (around.degree > 0) & (around.unknown == 0)
         sample = effect.sample.where(lambda block: around.of(block, is_tied) & (block.r > 0))
-        table = _slopes(with_treatment(sample), around) if sample.n >= _LEAST_ROWS else None
+        table = _slopes(sample.with_treatment(), around) if sample.n >= _LEAST_ROWS else None
         if table is None or table.empty:
             return _untested(
                 "the covariates leave too little variation in the neighbours' treatment, or none "
@@ -77,6 +80,10 @@ class Interference(Check):
             f"treatment ({p_is(p)}); a small spillover, or one along other ties, could remain."
         )
         return Verdict("passed", message, z, p, table)
+
+
+def _at_rows(values: Floats, block: Block) -> Floats:
+    return values[block.row][None]
 
 
 def _untested(why: str) -> Verdict:
@@ -102,9 +109,9 @@ def _slopes(sample: Sample, around: Neighbours) -> pd.DataFrame:
 
     def residuals(block: Block) -> Floats:
         left = [fit.response.values(block) - fit.predict(block)[0] for fit in fits]
-        return np.array([fits[0].inflation(block), *left])
+        return np.array([(1 - fits[0].leverage(block)) ** -0.5, *left])
 
-    inflation, outcome, *exposures = sample.gather(residuals)
+    hc2, outcome, *exposures = sample.gather(residuals)
     rows, tests = sample.whole("Interference"), {}
     for name, exposure in zip(surprises, exposures, strict=True):
         if exposure @ exposure < _LEAST_SURPRISE or outcome.std() <= 1e-9 * rows.y.std():
@@ -112,11 +119,10 @@ def _slopes(sample: Sample, around: Neighbours) -> pd.DataFrame:
         weight = rows.w * exposure / (rows.w @ exposure**2)
         slope = weight @ outcome
         influence = np.zeros(len(around.places))
-        influence[rows.row] = weight * (outcome - slope * exposure) * inflation
-        spread = spread_of(sample, lambda block, v=influence: v[block.row][None])  # type: ignore[misc]
+        influence[rows.row] = weight * (outcome - slope * exposure) * hc2
+        spread = sandwich(Estimates(np.array([slope]), sample, partial(_at_rows, influence)))
         units = around.places[rows.row]
         spread = along_ties(spread, around.ties, units, influence[rows.row], rows.cluster)
-        if spread.se:
-            p = wald(slope, spread.se, 0.95, spread.df, spread.stretch)["p_value"]
-            tests[name] = (slope, spread.se, slope / spread.se, p)
+        if se := spread.se[0]:
+            tests[name] = (slope, se, slope / se, wald(slope, se, 0.95, spread.df[0]).p_value)
     return pd.DataFrame(list(tests.values()), list(tests), ["slope", "se", "z", "p_value"])

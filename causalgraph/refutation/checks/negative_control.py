@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 
 from causalgraph.display.text import number
 from causalgraph.errors import MethodError, OverlapError
-from causalgraph.estimators.adjusted import AdjustedEffect
+from causalgraph.estimators.adjustment import AdjustedEffect
+from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.estimators.dose.effect import DoseEffect
-from causalgraph.estimators.doubly_robust import DoublyRobust
 from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.estimate import answer
 from causalgraph.graph.d_separation import minimal_separator
 from causalgraph.identification import Estimand
 from causalgraph.refutation.check import Check, Trial
@@ -110,11 +111,12 @@ def _effect_on(effect: Any, estimand: object) -> Any:
 def _answer(effect: Effect, estimand: object) -> Any:
     """The default estimator's answer, unless only the effect's own method can keep its rows."""
     options = replace(effect.request.options, scale="difference", missing="drop", by=None)
-    request = replace(effect.request, estimand=estimand, options=options)
+    source = effect.request.subgroup or effect.request.source
+    request = replace(effect.request, estimand=estimand, source=source, options=options)
     trim = getattr(effect.method, "trim", None)
     if isinstance(effect, AdjustedEffect | DoseEffect) and (trim or not effect.fit.restrictions):
         try:
-            return replace(request, method=DoublyRobust(trim=trim)).answer()
+            return answer(replace(request, method=DoublyRobust(trim=trim)))
         except OverlapError:
             pass
-    return request.answer()
+    return answer(request)

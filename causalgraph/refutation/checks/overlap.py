@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from causalgraph.diagnostics.overlap import WARN_ABOVE
-from causalgraph.diagnostics.separation import separating_columns
+from causalgraph.diagnostics.positivity import WARN_ABOVE, separating_columns
 from causalgraph.diagnostics.targets import TARGETS
 from causalgraph.errors import listing
-from causalgraph.estimators.adjusted import AdjustedEffect
+from causalgraph.estimators.adjustment import AdjustedEffect
 from causalgraph.estimators.dose.effect import DoseEffect
 from causalgraph.estimators.effect import Effect
 from causalgraph.refutation.check import Check, Trial

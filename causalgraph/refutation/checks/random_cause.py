@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from causalgraph.data.sample import Sample
-from causalgraph.models.model import Model
 from causalgraph.refutation.check import Trial
 from causalgraph.refutation.draws import Bench, Refitting, code_verdict
 from causalgraph.refutation.verdict import Verdict
@@ -25,27 +23,13 @@ class RandomCommonCause(Refitting):
     """
 
     def test(self, bench: Bench, trial: Trial) -> Verdict:
-        original = bench.effect.refit(bench.sample)
+        original = bench.refit(bench.sample)
         wider = bench.sample.with_column(_COIN, lambda block: 0 * block.row, ("heads", "tails"))
 
         def draw() -> Sample:
             coin = bench.rng.integers(2, size=len(bench.block))
             return wider.with_rows(bench.block.with_column(_COIN, coin))
 
-        with_coin = replace(bench, effect=_using_coin(bench.effect))
+        with_coin = replace(bench, method=bench.method.including([_COIN]))
         refits = with_coin.refits(self.draws, draw, "Random causes")
         return code_verdict(bench, trial, "With a random covariate added", refits, original)
-
-
-def _using_coin(effect: Any) -> Any:
-    """The effect with the coin among any terms that the user listed, so that it is fitted."""
-    options = vars(effect.method)
-    wider: dict[str, Any] = {
-        role: model.including(_COIN) for role, model in options.items() if isinstance(model, Model)
-    }
-    if options.get("terms") is not None:
-        wider["terms"] = (*options["terms"], _COIN)
-    method = replace(effect.method, **wider)
-    if hasattr(effect, "widened"):  # a network's effect holds its method apart from the request
-        return replace(effect, widened=method)
-    return replace(effect, request=replace(effect.request, method=method))

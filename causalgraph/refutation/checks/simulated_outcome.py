@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from causalgraph.data.block import Floats
 from causalgraph.data.sample import Sample
 from causalgraph.display.text import number
-from causalgraph.estimators.armfit import ArmFit
-from causalgraph.estimators.augmented import augmented, fit_outcomes, with_treatment
+from causalgraph.estimators.adjustment import AdjustedFit
+from causalgraph.estimators.aipw import DoublyRobust, aipw, fit_outcomes, weighted
 from causalgraph.estimators.dose.effect import DoseEffect
-from causalgraph.estimators.dose.fit import assign, fit_doses
 from causalgraph.estimators.dose.surface import fit_surface
-from causalgraph.estimators.doubly_robust import DoublyRobust
-from causalgraph.estimators.inference import spread_of
-from causalgraph.estimators.scales import contrast
 from causalgraph.estimators.scores import scored
-from causalgraph.estimators.weighting import weighted
+from causalgraph.inference.covariance import standard_error
+from causalgraph.inference.estimates import contrast
 from causalgraph.models import Spline
 from causalgraph.refutation.check import Trial
 from causalgraph.refutation.draws import Bench, Refitting, beyond
-from causalgraph.refutation.rows import MOST_ROWS
+from causalgraph.refutation.rows import MOST_ROWS, influence_of
 from causalgraph.refutation.verdict import Verdict
 
 
@@ -51,10 +48,9 @@ class SimulatedOutcome(Refitting):
 
         # The spline fit has errors of its own, and the groups differ by chance. Both pass for
         # bias, and both are in the variation of the method's gap from a fully flexible one.
-        own, flexible = (replace(effect, fit=fit).influence for fit in (world.own, world.flexible))
-        chance = spread_of(world.own.sample, lambda block: (own(block) - flexible(block))[None])
-        se = np.hypot(chance.se * chance.stretch, _simulation_error(values))
-        p = beyond(bias, bench.rounding, se, chance.df)
+        own, flexible = (influence_of(fit, effect.scale) for fit in (world.own, world.flexible))
+        chance, df = standard_error(world.own.sample, lambda block: own(block) - flexible(block))
+        p = beyond(bias, bench.rounding, np.hypot(chance, _simulation_error(values)), df)
         size = abs(bias) / max(effect.se, bench.rounding)
         found = (
             f"On outcomes simulated from a flexible fit with a known effect of "
@@ -80,18 +76,18 @@ class _World(NamedTuple):
 
     mean: Floats  # each row's expected outcome
     effect: float  # on the rows that the method keeps; the logarithm, for a ratio
-    own: ArmFit  # the method on the real outcomes, which also settles its terms for the draws
-    flexible: ArmFit  # and the default method on them
+    own: AdjustedFit  # the method on the real outcomes
+    flexible: AdjustedFit  # and the default method on them
 
 
 def _of_arms(bench: Bench) -> _World:
-    effect, task, block = bench.effect, bench.effect.task, bench.block
-    own = effect.method.run(bench.sample, task)
-    kept = replace(own.sample, memory=dict(bench.sample.memory or {}))
+    effect, task, block = bench.effect, bench.effect.fit.task, bench.block
+    own: Any = bench.method.solve(bench.sample, task)
+    kept = own.sample
     models, mean = fit_outcomes(kept, Spline(), task), block.y
     for arm, model in models.items():  # an arm that needs no model keeps its outcomes
         mean = np.where(block.t == arm, model.predict(block)[0], mean)
-    means = augmented(kept, task, models, None, own.score).means
+    means = aipw(kept, task, models, None, own.score).values
     truth = contrast(means, effect.scale, kept.is_binary)[0]
     return _World(mean, truth, own, weighted(scored(kept, Spline(), task), task, models))
 
@@ -99,11 +95,8 @@ def _of_arms(bench: Bench) -> _World:
 def _of_dose(bench: Bench) -> _World:
     effect, sample, doses = bench.effect, bench.sample, bench.effect.fit.doses
     seed = effect.request.options.seed
-    own, flexible = (
-        fit_doses(sample, method, assign(sample, method, seed), doses, seed)
-        for method in (effect.method, DoublyRobust())
-    )
-    dosed = with_treatment(sample)
+    own, flexible = (m.solve(sample, effect.fit.task) for m in (bench.method, DoublyRobust()))
+    dosed = sample.with_treatment()
     at_own_dose, asked = fit_surface(dosed, Spline(), doses, None, seed)
     means = dosed.gather(asked.predict) @ bench.block.w / bench.block.w.sum()
     truth = means[0] if doses is None else contrast(means, effect.scale, sample.is_binary)[0]

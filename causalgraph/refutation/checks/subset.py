@@ -23,7 +23,7 @@ class Subset(Refitting):
     """
 
     def test(self, bench: Bench, trial: Trial) -> Verdict:
-        original, units = bench.effect.refit(bench.sample), bench.units
+        original, units = bench.refit(bench.sample), bench.units
 
         def draw() -> Sample:
             lots, kept = bench.rng.random(units), int(_KEPT * units)

@@ -8,10 +8,10 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
+from causalgraph.designs.panel.synthetic import FEWEST_BEFORE, SyntheticEffect
 from causalgraph.display.text import number, p_is
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.inference import quantile, two_sided
-from causalgraph.estimators.panel.synthetic import FEWEST_BEFORE, SyntheticEffect
+from causalgraph.inference.intervals import quantile, two_sided
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.verdict import Verdict
 
@@ -85,7 +85,7 @@ class PlaceboInTime(Check):
         pool = replace(real, start=real.start - back, end=real.start)
         value = pool.fit().value
         placebos = np.array([each.value for each in pool.placebos(trial.seed)])
-        p_value = pool.infer(value, placebos, effect.level)["p_value"]
+        p_value = pool.infer(value, placebos, effect.level).p_value
         found = (
             f"Pretending that treatment began {back} period{'s' * int(back > 1)} early gives a "
             f"false effect of {number(value)} ({p_is(p_value)})"

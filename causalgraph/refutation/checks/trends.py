@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from causalgraph.designs.panel.diff_in_diff import DiffInDiffEffect
 from causalgraph.display.text import number, p_is
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.panel.diff_in_diff import DiffInDiffEffect
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.verdict import Verdict
 
@@ -39,8 +39,8 @@ class EarlierTrends(Check):
         each = np.sort(table["p_value"])
         simes = (each * len(each) / np.arange(1, len(each) + 1)).min()
         # The average gets half of the error rate: it is what finds a steady drift.
-        pair = (simes, effect.earlier["p_value"])
-        p_value, gap = float(min(2 * min(pair), max(pair))), effect.earlier["value"]
+        pair = (simes, effect.earlier.p_value)
+        p_value, gap = float(min(2 * min(pair), max(pair))), effect.earlier.value
         tested = f"joint test of {len(table)} earlier period{'s' * (len(table) > 1)}"
         if p_value < trial.alpha:
             worst = table.index[int(table["p_value"].argmin())]
@@ -51,7 +51,7 @@ class EarlierTrends(Check):
                 "trends, or try SyntheticDiD."
             )
             return Verdict("failed", message, gap, p_value, table)
-        low, high = map(number, effect.earlier["ci"])
+        low, high = map(number, effect.earlier.ci)
         message = (
             f"The treated and comparison units moved alike before treatment ({tested}, "
             f"{p_is(p_value)}; mean gap {low} to {high}), which supports parallel trends "

@@ -7,15 +7,15 @@ away.
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError
-from causalgraph.estimators.adjusted import AdjustedEffect, adjusted_effect
+from causalgraph.estimators.arms import ArmEffect
 from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.estimate import conclude
 
 _LOG_RATIO_PER_DEVIATION = 0.91
 
@@ -30,10 +30,9 @@ class EValue(NamedTuple):
 
 def e_value(effect: Effect, sample: Sample) -> EValue:
     """From the effect's own risk ratio if it has one, and else from an approximate ratio."""
-    if sample.is_binary and isinstance(effect, AdjustedEffect) and effect.scale != "ratio":
-        request = replace(effect.request, options=replace(effect.request.options, scale="ratio"))
+    if sample.is_binary and isinstance(effect, ArmEffect) and effect.scale != "ratio":
         with suppress(MethodError):  # a risk of 0 has no ratio
-            effect = adjusted_effect(request, sample, effect.task, effect.fit)
+            effect = conclude(effect.request.with_options(scale="ratio"), effect.fit)
     numbers = np.array([effect.value, *effect.ci])
     if effect.scale == "ratio":
         logs, basis = np.log(np.maximum(numbers, 1e-300)), "the effect's own ratio of means"

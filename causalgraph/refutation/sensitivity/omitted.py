@@ -16,7 +16,8 @@ import pandas as pd
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.errors import DataError
-from causalgraph.estimators.inference import quantile, spread_of
+from causalgraph.inference.covariance import standard_error
+from causalgraph.inference.intervals import quantile
 from causalgraph.models.basis import Basis
 from causalgraph.models.families import Family
 from causalgraph.models.fitted import Response
@@ -71,8 +72,7 @@ class LeastSquares:
             t, y = left(block)
             return np.atleast_2d(block.w * t * (y - slope * t) / tt)
 
-        spread = spread_of(sample, influence)
-        return LeastSquares(slope, tt, unexplained, df, spread.se * spread.stretch, spread.df)
+        return LeastSquares(slope, tt, unexplained, df, *standard_error(sample, influence))
 
     def robustness(self, level: float | None = None) -> float:
         """The strength, with both, that takes the coefficient, or its interval at `level`, to 0."""

@@ -12,15 +12,15 @@ import pandas as pd
 from causalgraph.display.axes import CONTROL, MUTED, TREATED, axes, label
 from causalgraph.display.text import Printable, number
 from causalgraph.errors import MethodError, listing, suggestion
-from causalgraph.estimators.adjusted import AdjustedEffect
+from causalgraph.estimators.adjustment import AdjustedEffect
 from causalgraph.estimators.dose.effect import DoseEffect
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.request import plain
 from causalgraph.models.terms import as_names
 from causalgraph.refutation.refute import require_effect
 from causalgraph.refutation.sensitivity.e_value import e_value
 from causalgraph.refutation.sensitivity.omitted import MULTIPLES, LeastSquares
 from causalgraph.refutation.sensitivity.rosenbaum import gamma
+from causalgraph.values import plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -14,9 +14,9 @@ import pandas as pd
 from causalgraph.data.block import Floats, Ints
 from causalgraph.display.text import number
 from causalgraph.errors import CausalGraphError
-from causalgraph.estimators.adjusted import AdjustedEffect
+from causalgraph.estimators.adjustment import AdjustedEffect
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.inference import quantile
+from causalgraph.inference.intervals import quantile
 
 
 def gamma(effect: Effect) -> tuple[float | None, list[str]]:
@@ -68,14 +68,14 @@ def _differences(effect: AdjustedEffect) -> tuple[Floats, int]:
     sample, fit, index = effect.sample, effect.fit, effect.sample.index
     if index is None or not index.is_unique:  # then labels cannot tell which rows are meant
         index = pd.RangeIndex(sample.n_given)
-        fit = effect.method.run(replace(sample, index=index), effect.task)
+        fit = effect.method.solve(replace(sample, index=index), effect.fit.task)
     pairs, block = fit.tables["pairs"](), sample.whole("Gamma")
     labels = index.to_flat_index()[block.row]
     treated, control = (
         labels.get_indexer(pd.Index(pairs[arm], tupleize_cols=False))
         for arm in ("treated", "control")
     )
-    ranks = sample.ranks(effect.task.seed, "Gamma")
+    ranks = sample.ranks(effect.fit.task.seed, "Gamma")
     order = np.lexsort([ranks[control], ranks[treated], pairs["distance"].to_numpy().round(9)])
     kept = order[_disjoint(treated[order], control[order], len(block))]
     return block.y[treated[kept]] - block.y[control[kept]], len(pairs)

@@ -1,0 +1,1 @@
+"""Designs that identify an effect without an adjustment set, or despite interference."""

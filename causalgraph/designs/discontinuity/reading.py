@@ -1,0 +1,107 @@
+"""From a request to the two sides of its cutoff."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from causalgraph.data.block import Floats
+from causalgraph.data.prepare import prepare, require_numbers, survey
+from causalgraph.data.sample import Sample
+from causalgraph.data.schema import Cells
+from causalgraph.data.source import open_source
+from causalgraph.designs.discontinuity.bandwidth import SIDE_NAMES
+from causalgraph.designs.discontinuity.sides import Sides, sides_of
+from causalgraph.designs.iv.compliers import treatment_amount
+from causalgraph.errors import DataError
+from causalgraph.estimators.method import Request
+
+DAY = pd.Timedelta(days=1)
+_SIDE = "[side of the cutoff]"
+
+
+class Rows(NamedTuple):
+    """A discontinuity's checked rows."""
+
+    sample: Sample
+    sides: Sides
+    baseline: float  # the outcome next to the cutoff, which the sides' outcomes are measured from
+    comparison: str
+
+
+def read_rows(request: Request) -> Rows:
+    """Check the columns, and sort the rows to their sides."""
+    design, options = request.estimand, request.options
+    running, cutoff = design.running, design.cutoff_in_words
+    labels = [name for name in [options.cluster] if name is not None]
+    columns = [*design.columns, *filter(None, [options.weights]), *labels]
+    table = request.source.table(list(dict.fromkeys(columns)), identifiers=labels)
+    frame = table.whole("LocalPolynomial")
+    if not isinstance(design.cutoff, datetime):
+        require_numbers(running, survey(table, [running], set())[2][running])
+    x = _from_cutoff(frame[running], design.cutoff)
+    _require_both_sides(frame, x, request)
+    # The running variable may serve as the clusters too, so its own column stays as it is.
+    offset = running if running not in (options.cluster, options.weights) else f"{running} - cutoff"
+    frame[offset], frame[_SIDE] = x, x >= 0
+    treatment = design.treatment or _SIDE
+    sample = prepare(open_source(frame), options, treatment, design.outcome, [], numbers=[offset])
+    block = sample.whole("LocalPolynomial")
+    baseline = float(block.y[np.abs(block.columns[offset]).argmin()])
+    values = [block.y - baseline]
+    comparison = f"{running} reaching {cutoff}"
+    if design.treatment:
+        amount, comparison = treatment_amount(sample, options)
+        values.append(amount(block))
+    cluster = block.cluster if sample.is_clustered else None
+    sides = sides_of(block.columns[offset], np.array(values), block.w, cluster)
+    return Rows(sample, sides, baseline, comparison)
+
+
+def _require_both_sides(frame: pd.DataFrame, x: Floats, request: Request) -> None:
+    design, dropping = request.estimand, request.options.missing == "drop"
+    known = x[frame.notna().all(axis=1).to_numpy()] if dropping else x
+    if ((known < 0).any() and (known >= 0).any()) or not len(x):
+        return
+    values, found = frame[design.running], "it is missing in every row"
+    if not np.isnan(x).all():
+        ends = values.iloc[np.nanargmin(x)], values.iloc[np.nanargmax(x)]
+        found = f"its values run from {ends[0]} to {ends[1]}"
+    raise DataError(
+        f"No {'complete ' * dropping}row has {design.running} "
+        f"{SIDE_NAMES[int((known < 0).any())]} the cutoff of {design.cutoff_in_words}: {found}. "
+        "Check the cutoff and its units."
+    )
+
+
+def _from_cutoff(column: pd.Series[Any], cutoff: float | datetime) -> Floats:
+    """The running variable less the cutoff; in days, for dates and durations."""
+    if isinstance(cutoff, datetime):
+        dates, start = _dates(column), pd.Timestamp(cutoff)
+        if start.tz is None or dates.dt.tz is None:  # then both are read as the same wall clock
+            dates, start = dates.dt.tz_localize(None), start.tz_localize(None)
+        return Cells(dates - start).numbers() / DAY.total_seconds()
+    if column.dtype.kind == "M":
+        raise DataError(
+            f"The column {column.name!r} holds dates, and the cutoff is the number {cutoff:g}. "
+            "Give a date as the cutoff, such as '2020-03-01'."
+        )
+    if column.dtype.kind == "m":
+        return Cells(column).numbers() / DAY.total_seconds() - cutoff
+    if column.dtype in ("float32", "Float32"):  # or a row at a cutoff of 0.7 would fall below it
+        cutoff = float(np.float32(cutoff))
+    return Cells(column).numbers() - cutoff
+
+
+def _dates(column: pd.Series[Any]) -> pd.Series[Any]:
+    way_out = "Store dates, or text such as 2020-03-01; or give a number as the cutoff."
+    if column.dtype.kind in "biufm":
+        raise DataError(f"The cutoff is a date, and {column.name!r} holds numbers. {way_out}")
+    try:
+        return pd.to_datetime(column, format="ISO8601")
+    except (TypeError, ValueError) as error:
+        reason = str(error).split(". ")[0].splitlines()[0]
+        raise DataError(f"{column.name!r} should hold dates: {reason}. {way_out}") from error

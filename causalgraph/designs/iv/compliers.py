@@ -1,0 +1,124 @@
+"""What an instrument and a discontinuity share: an effect that is a ratio of two responses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from causalgraph.data.block import Block, Floats
+from causalgraph.data.sample import Sample
+from causalgraph.designs.iv.anderson_rubin import Moments, Pieces, merged
+from causalgraph.display.text import number
+from causalgraph.errors import MethodError, listing
+from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.method import Request
+from causalgraph.estimators.options import Options
+from causalgraph.inference.intervals import Interval
+
+USABLE_F = 10  # below this first-stage F, the estimate itself is badly biased
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class ComplierEffect(Effect):
+    """An effect on those whose treatment something else moved.
+
+    `confidence_set` holds the ranges of effects that the data allow, and `ci` spans them.
+    """
+
+    first_stage_f: float | None  # None where the treatment is decided outright
+    confidence_set: Pieces
+    is_weak: bool  # then the set is Anderson and Rubin's
+
+    def sentence(self) -> str:
+        if np.isfinite(self.ci).all():
+            return super().sentence()
+        return (
+            f"The data set no bounds on the effect of {self.comparison} on "
+            f"{self.estimand.outcome}, for {self.population}: the {100 * self.level:g}% interval "
+            f"is unbounded, and the estimate of {number(self.value)} should not be relied on."
+        )
+
+    def details(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("first_stage_f", "confidence_set", "is_weak")
+        }
+
+
+def require_difference(request: Request) -> None:
+    """Refuse the keywords that a ratio of two responses has no use for."""
+    request.refuse("scale", why="it estimates a difference, and not the two means behind it")
+    refuse_weighted_gaps(request)
+
+
+def refuse_weighted_gaps(request: Request) -> None:
+    """Refuse missing="weight", which rests on an adjustment set that blocks every back door."""
+    if request.options.missing == "weight":
+        raise MethodError(
+            f"missing='weight' cannot be used with {type(request.method).__name__}: hidden causes "
+            "may decide which outcomes are missing, and no weight can undo that. Pass "
+            "missing='drop' to use the complete rows."
+        )
+
+
+def treatment_amount(sample: Sample, options: Options) -> tuple[Callable[[Block], Floats], str]:
+    """Each row's treatment, centred and in steps of what is compared, and that step in words."""
+    name, arms = sample.treatment, sample.arms
+    if len(arms) == 2:
+        share = sample.shares[1]
+        return (lambda block: block.t - share), f"{name} = {arms[1]} against {arms[0]}"
+    if name in options.categorical or not all(isinstance(arm, Real) for arm in arms):
+        raise MethodError(
+            f"The treatment {name!r} has the levels {listing(map(repr, arms))}, and this design "
+            "gives one effect: leaving levels out would bias it. Merge them into two, or store "
+            "the treatment as an amount."
+        )
+    step, words = dose_step(name, options)
+    centre = sample.centres[name]
+    doses = np.array(arms, dtype=float)
+    return (lambda block: ((doses[block.t] if arms else block.t) - centre) / step), words
+
+
+def dose_step(name: str, options: Options) -> tuple[float, str]:
+    """The change in a dose that the effect is of, and its name."""
+    ends = options.treated, options.control
+    if ends == (None, None):
+        return 1.0, f"one more unit of {name}"
+    if not all(isinstance(end, Real) and np.isfinite(float(end)) for end in ends) or (
+        ends[0] == ends[1]
+    ):
+        raise MethodError(
+            f"{name!r} is a dose, so treated= and control= must be two different numbers, not "
+            f"{ends[0]!r} and {ends[1]!r}. Leave both out for the effect of one more unit."
+        )
+    return float(ends[0] - ends[1]), f"{name} = {ends[0]} against {ends[1]}"
+
+
+def weak_inference(
+    usual: Interval, moments: Moments, critical: float, tail: Callable[[float], float]
+) -> tuple[Interval, Pieces, str]:
+    """The usual inference with Anderson and Rubin's set in its place, and the set in words."""
+    pieces = moments.accepted(critical)
+    p_value = moments.p_value(pieces, tail)
+    words = "Anderson and Rubin's, which covers at any strength"
+    # Instruments that disagree shrink the set, even to nothing. That is no gain in precision.
+    if len(moments.residual) > 1 and not (
+        sum(high - low for low, high in pieces) >= usual.ci[1] - usual.ci[0]
+        and pieces[0][0] <= usual.value <= pieces[-1][1]
+    ):
+        pieces = merged([*pieces, usual.ci])
+        spans_zero = pieces[0][0] <= 0 <= pieces[-1][1]
+        p_value = max(p_value, usual.p_value, tail(critical) * (1 + 1e-9) * spans_zero)
+        words += ", joined with the usual one, since the instruments point to differing effects"
+    ci = (pieces[0][0], pieces[-1][1])
+    if len(pieces) > 1:
+        gaps = pairwise(pieces)
+        words += "; it rules out only " if np.isinf(ci).all() else "; it also rules out "
+        words += listing(f"{number(below[1])} to {number(above[0])}" for below, above in gaps)
+    elif np.isinf(ci).all():
+        words += "; it rules out no effect at all"
+    return replace(usual, ci=ci, p_value=p_value, kind="Anderson-Rubin"), pieces, words

@@ -1,0 +1,208 @@
+"""What surrounds each unit: its neighbours' number, covariates, treatments and scores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+
+from causalgraph.data.block import Array, Block, Floats, Ints
+from causalgraph.data.edges import positions, read_units
+from causalgraph.data.prepare import Reading, prepare
+from causalgraph.data.sample import Sample
+from causalgraph.data.source import Source, Subgroup
+from causalgraph.diagnostics.targets import TARGETS, chances
+from causalgraph.errors import MethodError
+from causalgraph.estimators.method import Request
+from causalgraph.estimators.options import Options
+from causalgraph.estimators.scores import Task, fit_score
+from causalgraph.models import Spline
+from causalgraph.models.fitting import AnyModel, is_flexible
+from causalgraph.models.model import Model
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+MOST_SHARES = 12  # of the levels of one category column
+_HUB = 10  # times the median degree
+_SURE = 1e-9  # how near to 0 or 1 a chance may come
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbours:
+    """Arrays with an entry for each unit of the whole network, whether or not its row is used."""
+
+    units: pd.Index[Any]
+    ties: csr_array
+    places: Ints  # the unit of each of the request's rows, which may be a subgroup's
+    summaries: Mapping[str, Floats]  # the covariates that the network adds
+    treated: Floats  # how many neighbours are
+    unknown: Floats  # how many have no recorded treatment
+    scores: Floats  # the unit's own chance of treatment
+
+    @property
+    def degree(self) -> Ints:
+        """The number of neighbours."""
+        return np.diff(self.ties.indptr)
+
+    def share(self, count: Floats) -> Floats:
+        """A count of neighbours as a share of them; 0 for an isolated unit."""
+        return count / np.maximum(self.degree, 1)
+
+    def needed(self, exposure: str | float) -> Floats:
+        """How many treated neighbours make a unit exposed."""
+        share = 0.0 if isinstance(exposure, str) else exposure
+        return np.maximum(np.ceil(share * self.degree - 1e-9), 1)
+
+    def exposed(self, exposure: str | float) -> Floats:
+        """1 if a unit is exposed and 0 if not; a half if that hangs on unrecorded treatments."""
+        short = self.needed(exposure) - self.treated
+        return 0.5 * (short <= 0) + 0.5 * (short <= self.unknown)
+
+    def chance(self, exposure: str | float) -> Floats:
+        """The chance of exposure if each neighbour were treated by lot, with its own score.
+
+        It is exact where one neighbour is needed, or all. In between it is a binomial tail,
+        corrected for the variance that unequal scores take away.
+        """
+        from scipy.special import betainc, ndtr, ndtri
+
+        needed, degree, scores = self.needed(exposure), self.degree, self.scores
+        chance = -np.expm1(self.ties @ np.log1p(-scores))
+        if (several := needed > 1).any():
+            terms = np.column_stack([scores, scores * (1 - scores), np.log(scores)])
+            total, variance, log_all = (self.ties @ terms)[several].T
+            k, n = needed[several], degree[several]
+            tail = ndtri(betainc(k, n - k + 1, total / n))
+            between = ndtr(tail * np.sqrt(total * (1 - total / n) / variance))
+            chance[several] = np.where(k == n, np.exp(log_all), between)
+        return np.clip(chance, _SURE, 1 - _SURE)  # type: ignore[no-any-return]
+
+    def of(self, block: Block, values: Array) -> Array:
+        """The entries that belong to a block's rows."""
+        return values[self.places[block.row]]
+
+    def added(self, sample: Sample, columns: Mapping[str, Floats], *, bent: bool) -> Sample:
+        """The sample with the summaries and these columns, for models that are `bent` or not."""
+        return _with_columns(sample, {**self.summaries, **columns}, self.places, bent)
+
+
+# The last survey of each source, for as long as it lives: every level of `by` asks for it again.
+_SURVEYS: WeakKeyDictionary[Source, tuple[object, Neighbours]] = WeakKeyDictionary()
+
+
+def neighbours_of(request: Request, network: Any, model: AnyModel) -> Neighbours:
+    """What surrounds the request's rows, with those that are dropped or lie outside a subgroup."""
+    source, options = _everyone(request.source), replace(request.options, by=None)
+    asked, found = _SURVEYS.get(source, (None, None))
+    if found is None or asked != (network, model, options):
+        found = _survey(source, options, network, model)
+        if request.options.by is not None:
+            _SURVEYS[source] = (network, model, options), found
+    if source is request.source:
+        return found
+    return replace(found, places=positions(found.units, read_units(request.source, network.unit)))
+
+
+def _survey(source: Source, options: Options, network: Any, model: AnyModel) -> Neighbours:
+    units = read_units(source, network.unit)
+    ties, everyone = network.ties.matrix(units).astype(float), np.arange(len(units))
+
+    def complete_in(covariates: Iterable[str], numbers: Iterable[str] = ()) -> Sample:
+        coded = tuple(name for name in options.categorical if name in network.columns)
+        reading = Reading(options.treated, options.control, coded, "drop")
+        return prepare(source, reading, network.treatment, None, [*covariates], numbers=[*numbers])
+
+    recorded = complete_in(())
+    if len(recorded.arms) != 2:
+        raise MethodError(
+            f"A network needs a treatment with two levels, and {network.treatment!r} has more, so "
+            "it is not clear which neighbours count as treated. Recode it as 0 and 1."
+        )
+    status, block = np.tile([0.0, 1.0], (len(units), 1)), recorded.whole("A network")
+    status[block.row] = np.column_stack([block.t, np.zeros(len(block))])
+    treated, unknown = (ties @ status).T
+
+    described = complete_in(network.adjustment, [model] if isinstance(model, str) else [])
+    summaries = _summaries(ties, described)
+    model, own = Spline() if model is None else model, len(described.covariates)
+    described = _with_columns(described, summaries, everyone, is_flexible(model))
+    model = including(model, described.covariates[own:])
+    score = fit_score(described, model, Task(TARGETS["ate"], options.seed))
+    scores = np.full(len(units), recorded.shares[1])
+    scores[described.gather(lambda b: b.row)] = described.gather(lambda b: chances(score, b)[1])
+    scores = scores.clip(_SURE, 1 - _SURE)
+    return Neighbours(units, ties, everyone, summaries, treated, unknown, scores)
+
+
+def including(model: AnyModel, columns: Iterable[str]) -> AnyModel:
+    """A model that also has these columns, even if the user listed its terms."""
+    for column in columns:
+        model = model.including(column) if isinstance(model, Model) else model
+    return model
+
+
+def _everyone(source: Source) -> Source:
+    return _everyone(source.source) if isinstance(source, Subgroup) else source
+
+
+def _with_columns(
+    sample: Sample, columns: Mapping[str, Floats], places: Ints, bent: bool
+) -> Sample:
+    block = sample.whole("A network")
+    units = places[block.row]
+    added = {name: values[units] for name, values in columns.items()}
+    # Two splines of the degree agree where the rows are and run apart beyond them. Only hubs,
+    # which lie far past the last knot, need a second shape.
+    if bent and not _has_hubs(added["[degree]"]):
+        del added["[degree]"]
+    added = {name: values for name, values in added.items() if np.ptp(values) > 0}
+    return replace(
+        sample.with_rows(replace(block, columns={**block.columns, **added})),
+        covariates=(*sample.covariates, *added),
+        centres={**sample.centres, **{name: values.mean() for name, values in added.items()}},
+    )
+
+
+def _has_hubs(degree: Floats) -> bool:
+    return bool(degree.max() >= _HUB * max(np.median(degree), 1))
+
+
+def _summaries(ties: csr_array, sample: Sample) -> dict[str, Floats]:
+    """The degree, and each covariate's mean and total among the neighbours that have them all."""
+    degree, block = np.diff(ties.indptr).astype(float), sample.whole("A network")
+    found = {"[log degree]": np.log1p(degree), "[degree]": degree}
+    if not degree.all():
+        found["[isolated]"] = 1.0 * (degree == 0)
+    columns = dict(_as_numbers(sample, block, degree[block.row]))
+    # Centred, so that a unit with no neighbours gets the mean, and a constant stays one.
+    values = np.zeros((len(degree), len(columns) + 1))
+    values[block.row] = np.column_stack(
+        [*(each - each.mean() for each in columns.values()), np.ones(len(block))]
+    )
+    *totals, count = (ties @ values).T
+    has_hubs = _has_hubs(degree)
+    for (name, own), total in zip(columns.items(), totals, strict=True):
+        # Rounded, since the order of a sum would otherwise split equal means into several knots.
+        spread = own.std() or 1
+        mean = np.round(total / np.maximum(count, 1) / spread, 9) * spread
+        found[f"[neighbours' {name}]"] = own.mean() + mean
+        if has_hubs:  # otherwise a total is much like a mean
+            found[f"[neighbours' total {name}]"] = mean * degree
+    return found
+
+
+def _as_numbers(sample: Sample, block: Block, degree: Floats) -> Iterator[tuple[str, Floats]]:
+    for name in sample.informative:
+        values = block.columns[name]
+        if name not in sample.levels:
+            yield name, values
+            continue
+        # By size and never by label. The largest level is what the others leave over.
+        sizes = [np.bincount(values, by) for by in (degree**2, degree, block.t, None)]
+        for code in np.lexsort(sizes)[::-1][1 : 1 + MOST_SHARES]:
+            yield f"{name} = {sample.levels[name][code]}", 1.0 * (values == code)

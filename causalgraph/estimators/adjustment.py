@@ -1,0 +1,281 @@
+"""What the methods that adjust for covariates share: their fit, their effect and their steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.prepare import prepare
+from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.targets import TARGETS, Target
+from causalgraph.errors import DataError, MethodError, listing
+from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.fit import Fit, whose_rows
+from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.missing import weigh_observed
+from causalgraph.estimators.options import Options
+from causalgraph.estimators.scores import Task, require_trim
+from causalgraph.inference.covariance import Covariance, sandwich
+from causalgraph.inference.estimates import Estimates
+from causalgraph.inference.stacking import FirstStage, Parts, stacked
+from causalgraph.models.fitted import Rows
+from causalgraph.models.fitting import AnyModel, is_flexible, require_model
+from causalgraph.models.model import Model
+from causalgraph.models.terms import read_terms
+
+# A textbook method gives the numbers of other tools, while its arms are large enough for them.
+NORMAL_ROWS = 50  # effective rows for a normal interval; with fewer it is Student's
+_UNCORRECTED_UNITS = 10  # effective rows or clusters for HC0 or CR1; with fewer it is HC2 or CR2
+
+
+@dataclass(frozen=True)
+class AdjustingMethod(Method):
+    """A method that adjusts for covariates. A subclass writes `fit_arms` and `describe`."""
+
+    strategies: ClassVar[tuple[str, ...]] = ("backdoor", "network")
+    streams: ClassVar[bool] = True
+    takes_many_arms: ClassVar[bool] = True
+    takes_doses: ClassVar[bool] = False  # then it writes `fit_doses` too
+    checks: ClassVar[tuple[str, ...]] = (
+        *("implications", "alternative_adjustment", "simulated_outcome", "balance", "overlap"),
+        *("placebo_treatment", "random_common_cause", "subset"),
+    )
+
+    def __post_init__(self) -> None:
+        for role in ("propensity", "outcome"):
+            if hasattr(self, role):
+                require_model(getattr(self, role), role)
+        require_trim(getattr(self, "trim", None))
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if isinstance(option.default, bool) and not isinstance(value, bool | np.bool_):
+                raise MethodError(f"{option.name} must be True or False, not {value!r}.")
+
+    def fit_arms(self, sample: Sample, task: Task) -> AdjustedFit:
+        """The target's mean outcome under each arm."""
+        raise NotImplementedError
+
+    def fit_doses(self, sample: Sample, task: Task) -> AdjustedFit:
+        """Everyone's mean outcome under each of the task's doses, or else the mean slope."""
+        raise NotImplementedError
+
+    def score_model(self) -> AnyModel:
+        """The propensity model that the method uses; None if it has none."""
+        return getattr(self, "propensity", None)
+
+    def models(self) -> list[AnyModel]:
+        """Every nuisance model that the method uses."""
+        return [m for m in (self.score_model(), getattr(self, "outcome", None)) if m is not None]
+
+    @property
+    def is_textbook(self) -> bool:
+        """Whether the user gave every model's terms, so that other tools give the same number."""
+        return bool(self.models()) and not is_flexible(*self.models())
+
+    def describe_for(self, target: Target) -> str:
+        """The methods paragraph, where it depends on the target."""
+        return self.describe()
+
+    def including(self, columns: Sequence[str]) -> Self:
+        """The method with more covariates among any terms that the user listed."""
+        changes = {name: model for name, model in vars(self).items() if isinstance(model, Model)}
+        for column in columns:
+            changes = {name: model.including(column) for name, model in changes.items()}
+        terms = getattr(self, "terms", None)
+        return replace(self, **changes, **({} if terms is None else {"terms": (*terms, *columns)}))
+
+    def prepare(self, request: Request, *, every_level: bool = False) -> Sample:
+        estimand, model = request.estimand, self.score_model()
+        return prepare(
+            request.source,
+            request.options,
+            estimand.treatment,
+            estimand.outcome,
+            estimand.adjustment,
+            numbers=[model] if isinstance(model, str) else [],
+            every_level=every_level,
+        )
+
+    def fit(self, sample: Sample, request: Request) -> AdjustedFit:
+        options, doses = request.options, None
+        if not sample.arms:
+            self.require_doses(request)
+            doses = options.doses(sample.treatment)
+        if not sample.arms and doses is None:
+            request.refuse("scale", why="the effect of one more unit of a dose is a difference")
+        fit = self.solve(sample, Task(TARGETS[options.target], options.seed, doses=doses))
+        return fit.described(options)
+
+    def solve(self, sample: Sample, task: Task) -> AdjustedFit:
+        """The fit, after what all methods do about further arms and missing outcomes."""
+        given = sample
+        _require_outcomes(sample, task)
+        if len(sample.arms) > 2 and not self.takes_many_arms:
+            sample = self._two_arms(sample, task.target)
+        missingness: tuple[FirstStage, ...] = ()
+        if sample.has_gaps:
+            sample, stage = weigh_observed(sample, self.score_model(), task.seed)
+            missingness = (stage,)
+        fit = self.fit_arms(sample, task) if sample.arms else self.fit_doses(sample, task)
+        nuisance = {**fit.nuisance, "missingness": [stage.model for stage in missingness]}
+        stages = fit.first_stages + missingness
+        return replace(fit, method=self, given=given, nuisance=nuisance, first_stages=stages)
+
+    def require_doses(self, request: Request) -> None:
+        """Raise unless the method and the keywords have a meaning for a dose."""
+        name = request.estimand.treatment
+        levels = (
+            f" If the numbers in {name!r} are codes for a few levels, list it in categorical= and "
+            "name two with treated= and control=."
+        )
+        if not self.takes_doses:
+            raise MethodError(
+                f"{type(self).__name__} compares levels, and {name!r} is a dose: it holds more "
+                f"than two numbers. Use DoublyRobust or Regression.{levels}"
+            )
+        request.refuse("target", why=f"{name!r} is a dose, whose effect is about everyone")
+        if getattr(self, "trim", None):
+            raise MethodError(
+                f"trim is for scores of levels, and {name!r} is a dose. Leave it out.{levels}"
+            )
+        if isinstance(model := self.score_model(), str) or hasattr(model, "predict_proba"):
+            raise MethodError(
+                f"propensity={model!r} gives chances of levels, and {name!r} is a dose. Give a "
+                f"model of its mean: Spline, Linear or a scikit-learn regressor.{levels}"
+            )
+
+    def _two_arms(self, sample: Sample, target: Target) -> Sample:
+        if target.arm is None:
+            raise MethodError(
+                f"{type(self).__name__} compares two levels, and would leave the rows with "
+                f"{listing(map(repr, sample.arms[2:]))} out of an effect about everyone. "
+                "Use DoublyRobust or Weighting, or target='att'."
+            )
+        return replace(sample.where(lambda block: block.t < 2), arms=sample.arms[:2])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AdjustedFit(Fit):
+    """Adjusted mean outcomes, whose influence function stacks that of the nuisance models."""
+
+    task: Task
+    parts: Callable[[Block], Parts]
+    first_stages: tuple[FirstStage, ...] = ()
+    has_hc2: bool = False  # `parts` already restores what each row hides of its own variance
+    restrictions: tuple[str, ...] = ()  # on the population, each a clause such as "with ..."
+    tables: Mapping[str, Callable[[], pd.DataFrame]] = field(default_factory=dict)
+    subgroup: Callable[[Rows], AdjustedFit] | None = None  # averages the models over some rows
+    # `solve` fills these in.
+    method: AdjustingMethod = field(default_factory=AdjustingMethod)
+    given: Sample = None  # type: ignore[assignment]  # the rows before any were trimmed
+
+    def group_weights(self) -> ByRow:
+        """Each row's weight in each of the values."""
+        raise NotImplementedError
+
+    def compared(self) -> str:
+        """What is compared, in words."""
+        raise NotImplementedError
+
+    def whom(self) -> str:
+        """The target among the rows used, with the clauses that narrowed those."""
+        used, target = self.sample, self.task.target
+        return ", ".join([target.in_words(used, bool(self.restrictions)), *self.restrictions])
+
+    @property
+    def n_dropped(self) -> int:
+        return self.given.n_given - self.n
+
+    def described(self, options: Options) -> Self:
+        """The fit with its comparison and population in words."""
+        return replace(
+            self,
+            comparison=self.compared(),
+            population=self.whom() + whose_rows(self.given, options),
+            notes=self.notes + _unmodelled(self.method, self.given),
+        )
+
+    @cached_property
+    def estimates(self) -> Estimates:
+        influence = stacked(self.sample, self.parts, self.first_stages)
+        own_group = np.eye(len(self.values), dtype=bool)
+        return Estimates(self.values, self.sample, influence, self.group_weights(), own_group)
+
+    def covariance(self, gradient: Floats) -> Covariance:
+        return self.covariance_of(self.estimates.led_by(0.0, gradient))
+
+    def covariance_of(self, estimates: Estimates) -> Covariance:
+        """The covariance of any functions of the values."""
+        is_due = self.sample.is_clustered or not self.has_hc2
+        if not self.method.is_textbook:
+            return sandwich(estimates, corrected=is_due)
+        found = sandwich(estimates, corrected=False)
+        if found.effective_units.min() < _UNCORRECTED_UNITS:
+            return sandwich(estimates, corrected=is_due)
+        is_normal = not self.sample.is_clustered and found.effective_rows.min() >= NORMAL_ROWS
+        return replace(found, df=np.full(len(found.df), np.inf)) if is_normal else found
+
+    def within(self, rows: Rows, size: int, options: Options) -> Fit | None:
+        if self.subgroup is None:
+            return None
+        given = replace(self.given.where(rows), n_given=size)
+        _require_outcomes(given, self.task)
+        _require_outcomes(self.sample.where(rows), self.task)  # after any trimming
+        return replace(self.subgroup(rows), method=self.method, given=given).described(options)
+
+    @cached_property
+    def frozen(self) -> AdjustingMethod:
+        """The method with what its models chose held fixed, for quick refits on similar rows."""
+        chosen = {role: fits[0].frozen() for role, fits in self.nuisance.items() if fits}
+        known = {role: m for role, m in chosen.items() if m and hasattr(self.method, role)}
+        return replace(self.method, **known)
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class AdjustedEffect(Effect):
+    """An effect from rows made comparable on an adjustment set."""
+
+    fit: AdjustedFit
+
+    @property
+    def method(self) -> AdjustingMethod:
+        return self.fit.method
+
+    @property
+    def sample(self) -> Sample:
+        """The rows that the method was given."""
+        return self.fit.given
+
+    def details(self) -> dict[str, Any]:
+        return {"treated": self.treated, "control": self.control, "means": self.means}
+
+
+def _require_outcomes(sample: Sample, task: Task) -> None:
+    count = len(sample.arms)
+    recorded = (
+        sample.sum(lambda block: np.bincount(block.t[block.r > 0], minlength=count))
+        if sample.has_gaps and count
+        else sample.counts
+    )
+    for arm, rows in zip(sample.arms[: task.arms], recorded, strict=False):
+        if rows < 2:
+            raise DataError(
+                f"Only {rows} usable rows have {sample.treatment} = {arm}, and no error can be "
+                "measured from fewer than 2. Add rows, or merge the level with another."
+            )
+
+
+def _unmodelled(method: AdjustingMethod, sample: Sample) -> tuple[str, ...]:
+    """A note if given terms leave a covariate out: users take them for extra terms."""
+    given = [getattr(each, "terms", None) for each in method.models() or [method]]
+    known = (*sample.covariates, sample.treatment)
+    used = {name for terms in given for term in read_terms(terms, known) for name in term}
+    absent = [name for name in sample.covariates if name not in used]
+    note = f"No given term holds {listing(absent)}, which the graph says must be adjusted for."
+    return (note,) if absent else ()

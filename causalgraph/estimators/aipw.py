@@ -1,0 +1,248 @@
+"""Augmented inverse probability weighting (AIPW), and IPW as its special case.
+
+An arm's mean is the target's average predicted outcome, plus the arm's weighted average residual
+(Robins, Rotnitzky and Zhao 1994). IPW has no predictions, and g-computation has no weights, so
+this one formula also serves regression and entropy balancing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.targets import TARGETS, Target, in_arm
+from causalgraph.errors import MethodError, require_whole
+from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
+from causalgraph.estimators.arms import ArmFit
+from causalgraph.estimators.scores import Scored, Task, Trim, inverse_weights, score_stage, scored
+from causalgraph.inference.stacking import FirstStage, Parts
+from causalgraph.models import Spline
+from causalgraph.models.families import Family, Logistic
+from causalgraph.models.fitted import Fitted, Response, Rows
+from causalgraph.models.fitting import AnyModel, fit_models, in_words, is_flexible
+from causalgraph.models.glm import Glm
+from causalgraph.models.model import Model
+
+
+@dataclass(frozen=True)
+class DoublyRobust(AdjustingMethod):
+    """AIPW, which is right if either of its models is: the default for a backdoor estimand.
+
+    `trim` is as for `Weighting`. `folds` cross-fits both nuisance models; scikit-learn models are
+    cross-fitted in any case, with 5 folds unless it says otherwise.
+
+    >>> cg.DoublyRobust(propensity=cg.Logit(), outcome=cg.Linear()).name
+    'doubly_robust'
+    """
+
+    targets: ClassVar[tuple[str, ...]] = ("ate", "att", "atc", "ato")
+    takes_doses: ClassVar[bool] = True
+
+    propensity: AnyModel = Spline()  # noqa: RUF009
+    outcome: AnyModel = Spline()  # noqa: RUF009
+    trim: Trim = None
+    folds: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.folds is not None:
+            require_whole("folds", self.folds, 2)
+
+    def describe(self) -> str:
+        return self.describe_for(TARGETS["ate"])
+
+    def describe_for(self, target: Target) -> str:
+        return (
+            "The estimate is doubly robust (AIPW): in each group, outcomes were predicted by "
+            f"{in_words(self.outcome)}, and the predictions were corrected by their weighted "
+            f"residuals. {_weights_in_words(self.propensity, target)}"
+        )
+
+    def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
+        found = scored(sample, self.propensity, task, self.trim, self.folds)
+        outcomes = fit_outcomes(found.sample, self.outcome, task, folds=self.folds)
+
+        def within(rows: Rows) -> ArmFit:
+            # AIPW is orthogonal to its nuisance models, so a subgroup may take them as known.
+            subgroup = replace(found, sample=found.sample.where(rows))
+            return replace(weighted(subgroup, task, outcomes), first_stages=())
+
+        fit = weighted(found, task, outcomes, is_orthogonal=is_flexible(self.outcome))
+        return replace(fit, subgroup=within)
+
+    def fit_doses(self, sample: Sample, task: Task) -> AdjustedFit:
+        from causalgraph.estimators.dose.fit import fit_doses
+
+        return fit_doses(sample, task, self.outcome, self.propensity, self.folds)
+
+
+@dataclass(frozen=True)
+class Weighting(AdjustingMethod):
+    """Inverse probability weighting (IPW), with weights scaled to sum to 1 in each arm.
+
+    `trim` keeps the rows with propensity scores from `trim` to `1 - trim`, or finds the threshold
+    itself if it is "optimal"; the score is then refitted on those rows.
+
+    >>> cg.Weighting(propensity=cg.Logit(), trim=0.05).name
+    'weighting'
+    """
+
+    targets: ClassVar[tuple[str, ...]] = ("ate", "att", "atc", "ato")
+
+    propensity: AnyModel = Spline()  # noqa: RUF009
+    trim: Trim = None
+
+    def describe(self) -> str:
+        return self.describe_for(TARGETS["ate"])
+
+    def describe_for(self, target: Target) -> str:
+        return _weights_in_words(self.propensity, target)
+
+    def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
+        return weighted(scored(sample, self.propensity, task, self.trim), task, {})
+
+
+def _weights_in_words(propensity: AnyModel, target: Target) -> str:
+    weights = {
+        "ate": "Rows were weighted by the inverse probability of their own treatment",
+        "att": "Untreated rows were weighted by their odds of treatment",
+        "atc": "Treated rows were weighted by their odds against treatment",
+        "ato": "Rows got overlap weights, their probability of the other treatment",
+    }[target.name]
+    return (
+        f"{weights}, normalised within each group, with propensity scores from "
+        f"{in_words(propensity)}. The standard error comes from the influence function of the "
+        "stacked estimating equations."
+    )
+
+
+def weighted(
+    found: Scored, task: Task, outcomes: Mapping[int, Fitted], *, is_orthogonal: bool = False
+) -> ArmFit:
+    """AIPW with a propensity score's weights; IPW if there are no outcome models.
+
+    It `is_orthogonal` to the score if the outcome models are flexible enough to be taken as right.
+    """
+    score, target = found.score, task.target
+    fit = aipw(found.sample, task, outcomes, partial(inverse_weights, score, target), score)
+    if not is_orthogonal or len(target.tilted) > 1:
+        stage = score_stage(score, target, is_orthogonal=is_orthogonal)
+        fit = replace(fit, first_stages=(*fit.first_stages, stage))
+    return fit.scored(found)
+
+
+def aipw(
+    sample: Sample,
+    task: Task,
+    outcomes: Mapping[int, Fitted],
+    reweight: ByRow | None,
+    score: Fitted | None = None,
+) -> ArmFit:
+    """The arms' means, from outcome models by arm and from the factor that reweights each row."""
+
+    def terms(block: Block) -> tuple[Floats, Floats, Floats]:
+        """Each row's weight in the target; and by arm, its weight and its predicted outcome."""
+        factor = block.r if reweight is None else block.r * reweight(block)
+        weight = in_arm(block, task.arms) * (block.w * factor)
+        prediction = np.zeros_like(weight)
+        for arm, model in outcomes.items():
+            prediction[arm] = model.predict(block)[0]
+            if reweight is None:
+                weight[arm] = 0
+        return task.target.weight(block, score), weight, prediction
+
+    def sums(block: Block) -> tuple[float, Floats, Floats, Floats]:
+        member, weight, prediction = terms(block)
+        residual = np.vecdot(weight, block.y - prediction)
+        return member.sum(), prediction @ member, weight.sum(axis=1) + 1e-300, residual
+
+    size, predicted, arm_size, residual = sample.sum(sums)
+    predicted, residual = predicted / size, residual / arm_size
+
+    def parts(block: Block) -> Parts:
+        member, weight, prediction = terms(block)
+        left = block.y - prediction - residual[:, None]
+        for arm, model in outcomes.items():
+            left[arm] /= np.sqrt(1 - model.leverage(block))
+        return Parts(
+            weight * left / arm_size[:, None], (prediction - predicted[:, None]) * (member / size)
+        )
+
+    def by_prediction(arm: int, block: Block, _: Parts) -> Floats:
+        member, weight, _prediction = terms(block)
+        derivative = np.zeros((task.arms, 1, len(block)))
+        derivative[arm, 0] = member / size - weight[arm] / arm_size[arm]
+        return derivative
+
+    return ArmFit(
+        sample=sample,
+        task=task,
+        values=predicted + residual,
+        parts=parts,
+        first_stages=tuple(FirstStage(m, partial(by_prediction, a)) for a, m in outcomes.items()),
+        nuisance={"outcome": list(outcomes.values())},
+        weights=None if reweight is None else lambda block: block.w * block.r * reweight(block),
+    )
+
+
+def fit_outcomes(
+    sample: Sample, model: AnyModel, task: Task, *, folds: int | None = None, pooled: bool = False
+) -> dict[int, Fitted]:
+    """An outcome model for each arm that needs one. An arm that is itself the target does not.
+
+    A `pooled` model needs a sample `with_treatment`.
+    """
+    family = Logistic() if sample.is_binary else Family()
+    arms = list(range(task.arms)) if pooled else task.adjusted_arms(sample)
+    held_at = None
+    if pooled:
+        model = model.including(sample.treatment) if isinstance(model, Model) else model
+        responses = [
+            # One effect serves all rows, so it matters which rows each outcome stands for.
+            Response("the outcome", family, lambda b: b.y, lambda b: b.r > 0, lambda b: b.w * b.r)
+        ]
+        held_at = (sample.treatment, arms)
+    else:
+        responses = [outcome_in_arm(sample, arm, family) for arm in arms]
+    fits = fit_models(
+        model,
+        sample,
+        responses,
+        "outcome",
+        focus=task.target.rows,
+        folds=folds,
+        seed=task.seed,
+        held_at=held_at,
+    )
+    for fit in fits:
+        if isinstance(fit, Glm):
+            fit.require_spare_rows("Give it fewer terms, or use Regression(pooled=True).")
+    return dict(zip(arms, fits, strict=True))
+
+
+def outcome_in_arm(sample: Sample, arm: int, family: Family) -> Response:
+    """The outcome of one arm's rows, where it is observed."""
+    return Response(
+        f"the outcome where {sample.treatment} = {sample.arms[arm]}",
+        family,
+        lambda block: block.y,
+        lambda block: (block.t == arm) & (block.r > 0),
+    )
+
+
+def with_outcome_models(fit: ArmFit) -> ArmFit | None:
+    """AIPW with a fit's own weights and `Spline` outcome models, which removes what bends leave."""
+    sample, weights = fit.sample, fit.weights
+    if weights is None or not sample.informative:
+        return None
+    try:
+        outcomes = fit_outcomes(sample, Spline(), fit.task)
+    except MethodError:  # too few rows to tell
+        return None
+    return aipw(sample, fit.task, outcomes, lambda b: weights(b) / np.maximum(b.w * b.r, 1e-300))

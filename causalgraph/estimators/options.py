@@ -1,0 +1,83 @@
+"""The keywords of `estimate`, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from causalgraph.data.block import Floats
+from causalgraph.data.prepare import Reading
+from causalgraph.errors import DataError, MethodError, require_choice, require_whole
+from causalgraph.models.terms import as_names
+
+TargetName = Literal["ate", "att", "atc", "ato", "late", "local"]
+Scale = Literal["difference", "ratio", "odds_ratio"]
+Missing = Literal["error", "drop", "weight"]
+
+
+@dataclass(frozen=True)
+class Options(Reading):
+    """How to read the data, and what to estimate from them."""
+
+    target: str = "ate"
+    scale: str = "difference"
+    by: str | None = None
+    level: float = 0.95
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "categorical", as_names(self.categorical, "categorical"))
+        require_choice("scale", self.scale, get_args(Scale))
+        require_choice("missing", self.missing, get_args(Missing))
+        require_whole("seed", self.seed, 0)
+        if not (isinstance(self.level, Real) and 0 < self.level < 1):
+            raise MethodError(f"level must lie between 0 and 1, as 0.95 does, not {self.level!r}.")
+        for name in ("treated", "control"):
+            if np.ndim(level := getattr(self, name)) or not isinstance(level, Hashable):
+                raise MethodError(
+                    f"{name} must be one level, not {level!r}. Merge levels in the data first."
+                )
+        for name in ("weights", "cluster", "by"):
+            if not isinstance(column := getattr(self, name), str | None):
+                raise MethodError(
+                    f"{name} must be the name of a column, not a {type(column).__name__}. "
+                    "Put the values in the data first."
+                )
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Options:
+        """The options among a public function's arguments."""
+        return cls(
+            **{each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
+        )
+
+    def doses(self, name: str) -> Floats | None:
+        """The control and the treated dose of a treatment; None for one more unit of it."""
+        if self.treated is None and self.control is None:
+            return None
+        if self.treated is None or self.control is None:
+            raise DataError(
+                f"{name!r} holds more than two numbers, so naming one is not enough. Name both "
+                "treated= and control=; or neither, for the effect of one more unit."
+            )
+        doses = as_doses([self.control, self.treated], name)
+        if doses[0] == doses[1]:
+            raise DataError(f"treated= and control= are both {self.treated!r}. Name two doses.")
+        return doses
+
+    @property
+    def is_ratio(self) -> bool:
+        """Whether the effect is a ratio, whose interval is built on the log scale."""
+        return self.scale.endswith("ratio")
+
+
+def as_doses(values: list[Any], name: str) -> Floats:
+    """Doses that the user named, as numbers."""
+    for value in values:
+        if isinstance(value, bool) or not (isinstance(value, Real) and np.isfinite(float(value))):
+            raise DataError(f"{name!r} is a dose, and {value!r} is not a finite number. Name one.")
+    return np.array(values, float)

@@ -1,0 +1,136 @@
+"""The effect within each level of a column, and the test that the levels differ."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causalgraph.data.block import Ints, Mask
+from causalgraph.data.prepare import survey
+from causalgraph.data.schema import Cells, in_order, refuse_gaps
+from causalgraph.data.source import Subgroup
+from causalgraph.errors import CausalGraphError, Caveat, DataError, MethodError
+from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.fit import Fit
+from causalgraph.estimators.method import Request
+from causalgraph.estimators.methods import analysis_for
+from causalgraph.identification import Estimand, adjustment_problem
+from causalgraph.inference.intervals import WALD, equality_p_value, quantile
+from causalgraph.values import FrozenDict
+
+MOST_GROUPS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """The levels of the column that `by` names, and each row's place among them."""
+
+    column: str
+    levels: tuple[Any, ...]
+    codes: Ints  # by position in the data; -1 where the level is missing
+
+    @staticmethod
+    def of(request: Request, column: str) -> Grouping:
+        """The checked levels of a column that was fixed before the treatment."""
+        _require_fixed(request, column)
+        table = request.source.table([column])
+        tallies = survey(table, [column], {column})[2]
+        dropping = [column] if request.options.missing == "drop" else []
+        refuse_gaps(
+            tallies, dropping, "Fill them in, or pass missing='drop' to put them in no group."
+        )
+        found = tallies[column].levels
+        if found is None or not 2 <= len(found) <= MOST_GROUPS:
+            raise DataError(
+                f"by={column!r} needs from 2 to {MOST_GROUPS} levels, and the column has "
+                f"{'very many' if found is None else len(found)}. Choose another, or group its "
+                "values first."
+            )
+        levels = in_order(found)
+        code_of = {level: code for code, level in enumerate(levels)}
+        codes = table.sum(lambda f, _: [Cells(f[column]).mapped(code_of, -1).astype(np.int8)])
+        return Grouping(column, levels, np.concatenate(codes or []))
+
+    def fit(self, request: Request, whole: Fit, level: Any) -> tuple[Request, Fit]:
+        """One level's request and fit: an average of the whole fit if it allows, else a new one."""
+        column, codes, code = self.column, self.codes, self.levels.index(level)
+
+        def keep(frame: pd.DataFrame) -> Mask:
+            return Cells(frame[column]).mapped({level: True}, False)
+
+        subgroup = Subgroup(request.source, column, keep)
+        request = replace(request.with_options(by=None), subgroup=subgroup)
+        size = int(np.count_nonzero(codes == code))
+        fit = whole.within(lambda block: codes[block.row] == code, size, request.options)
+        if fit is None:
+            request = replace(request, source=subgroup)
+            analysis = analysis_for(request)
+            fit = analysis.fit(analysis.prepare(request), request)
+        if fit.comparison.lower() != whole.comparison.lower():
+            raise DataError(f"The data compare {fit.comparison}, not {whole.comparison}.")
+        return request, _placed(fit, f"where {column} = {level}")
+
+    def attached(self, whole: Effect, found: Mapping[Any, Effect | CausalGraphError]) -> Effect:
+        """The whole effect with its groups. A level that has no answer says so alone."""
+        groups = {level: each for level, each in found.items() if isinstance(each, Effect)}
+        caveats = list(whole.caveats)
+        for level, each in found.items():
+            own = (
+                each.caveats
+                if isinstance(each, Effect)
+                else [Caveat(f"There is no estimate. {each}")]
+            )
+            place = f"Where {self.column} = {level}"
+            caveats += [caveat.within(place) for caveat in own if caveat not in whole.caveats]
+        missing = np.count_nonzero(self.codes < 0)
+        notes = [f"{missing:,} rows lack {self.column}, and are in no group."] if missing else []
+        whole = replace(whole, caveats=tuple(caveats), notes=(*whole.notes, *notes))
+        return _with_groups(whole, groups)
+
+
+def _placed(fit: Fit, clause: str) -> Fit:
+    """The fit, and those related to it, with a clause on their rows."""
+    related = {k: _placed(v, clause) if isinstance(v, Fit) else v for k, v in fit.related.items()}
+    return replace(fit, population=f"{fit.population}, {clause}", related=related)
+
+
+def _with_groups(whole: Effect, groups: Mapping[Any, Effect]) -> Effect:
+    related = dict(whole.related)
+    for name, effect in related.items():
+        if isinstance(effect, Effect):
+            own = {k: e for k, g in groups.items() if isinstance(e := g.related[name], Effect)}
+            related[name] = _with_groups(effect, own)
+    p_value = _equality(list(groups.values())) if len(groups) > 1 else None
+    return replace(whole, groups=FrozenDict(groups), groups_p_value=p_value, related=related)
+
+
+def _equality(effects: list[Effect]) -> float:
+    # A weak instrument's standard error is no guide, so its own interval stands in for it.
+    effects = [each for each in effects if np.isfinite(each.ci).all()]
+    if len(effects) < 2:
+        return 1.0
+    values, low, high = np.array([(each.value, *each.ci) for each in effects]).T
+    if effects[0].request.options.is_ratio:
+        values, low, high = np.log([values, low, high])
+    errors = [
+        each.se if each.interval == WALD else width / (2 * quantile(each.level, each.df))
+        for each, width in zip(effects, high - low, strict=True)
+    ]
+    shared = [c for each in effects if (c := each.covariance.by_cluster) is not None]
+    df = np.array([each.df for each in effects])
+    return equality_p_value(values, np.array(errors), df, shared * (len(shared) == len(effects)))
+
+
+def _require_fixed(request: Request, column: str) -> None:
+    estimand = getattr(request.estimand, "estimand", request.estimand)  # a network's, of one unit
+    if column in (estimand.treatment, estimand.outcome):
+        raise MethodError(f"by={column!r} is the treatment or the outcome. Name another column.")
+    if isinstance(estimand, Estimand) and (problem := adjustment_problem(estimand, [column])):
+        raise MethodError(
+            f"by={column!r} would bias the effects within its levels: {problem} "
+            "Group by something that was fixed before the treatment."
+        )

@@ -1,5 +1,0 @@
-"""Instruments: two-stage least squares, with an interval that survives a weak first stage."""
-
-from causalgraph.estimators.two_stage.method import InstrumentEffect, TwoStage
-
-__all__ = ["InstrumentEffect", "TwoStage"]

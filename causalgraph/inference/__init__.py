@@ -1,0 +1,1 @@
+"""From estimates and their influence function to a covariance and a confidence interval."""

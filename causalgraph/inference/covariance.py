@@ -1,0 +1,151 @@
+"""The sandwich covariance of some estimates, with its degrees of freedom.
+
+A unit is a row, or a cluster if the sample has them. A unit pulls its group's mean towards itself,
+and so hides a part of its own variance. Bell and McCaffrey's (2002) bias-reduced estimator, HC2
+for rows and CR2 for clusters, restores that part. The degrees of freedom are Satterthwaite's.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.sample import Sample
+from causalgraph.data.sums import Keyed, Largest
+from causalgraph.errors import DataError
+from causalgraph.inference.estimates import Estimates
+
+_NEGLIGIBLE_SHARE = 1e-3  # below this, HC2 moves an error by under 0.1% and is not worth a pass
+
+
+@dataclass(frozen=True, eq=False)
+class Covariance:
+    """The covariance of some estimates, and how well each one's variance is itself known."""
+
+    matrix: Floats
+    df: Floats
+    effective_rows: Floats = field(default_factory=lambda: np.empty(0))  # by group, after Kish
+    effective_units: Floats = field(default_factory=lambda: np.empty(0))
+    heaviest: Floats = field(default_factory=lambda: np.empty(0))  # a row's share, without clusters
+    by_cluster: pd.Series[float] | None = None  # each cluster's influence on the first estimate
+
+    @staticmethod
+    def of(se: float, df: float = np.inf, by_cluster: pd.Series[float] | None = None) -> Covariance:
+        """The covariance of one estimate whose standard error a design works out itself."""
+        return Covariance(np.array([[se**2]]), np.array([df]), by_cluster=by_cluster)
+
+    @property
+    def se(self) -> Floats:
+        """The standard errors."""
+        return np.sqrt(np.diag(self.matrix))
+
+
+def sandwich(estimates: Estimates, *, corrected: bool = True) -> Covariance:
+    """HC2 or CR2; if not `corrected`, the textbook HC0, or CR1 with its factor G / (G - 1)."""
+    return (_by_cluster if estimates.sample.is_clustered else _by_row)(estimates, corrected)
+
+
+def standard_error(sample: Sample, influence: ByRow) -> tuple[float, float]:
+    """The standard error of one estimate with this influence function, and its df."""
+    found = sandwich(Estimates(np.zeros(1), sample, lambda block: np.atleast_2d(influence(block))))
+    return float(found.se[0]), float(found.df[0])
+
+
+def _by_row(estimates: Estimates, corrected: bool) -> Covariance:
+    sample, influence, weights = estimates.sample, estimates.influence, estimates.weights
+
+    def moments(values: Floats) -> tuple[Floats, Floats]:
+        squares = values * values
+        return values @ values.T, np.vecdot(squares, squares)
+
+    def part(block: Block) -> tuple[tuple[Floats, Floats], Floats, Largest]:
+        weight = np.abs(weights(block))
+        squares = weight * weight
+        powers = [weight.sum(axis=1), squares.sum(axis=1), np.vecdot(squares, squares)]
+        return moments(influence(block)), np.array(powers), Largest(weight.max(axis=1))
+
+    (matrix, fourth), powers, largest = sample.sum(part)
+    total = np.maximum(powers[0], 1e-70)
+    squares, fourths = powers[1] / total**2, powers[2] / total**4
+    groups = _groups(estimates, len(total))
+
+    def restored(block: Block) -> tuple[Floats, Floats]:
+        share = np.abs(weights(block)) / total[:, None]
+        return moments(influence(block) * _restoring(groups, share, share**2, squares))
+
+    if corrected and (largest.value / total).max() > _NEGLIGIBLE_SHARE:
+        matrix, fourth = sample.sum(restored)
+    # The weights set one limit to how well the variance is known, and heavy tails another.
+    variance = np.diag(matrix)
+    excess = fourth - variance**2 / sample.n
+    by_tails = np.divide(2 * variance**2, excess, np.full(len(excess), np.inf), where=excess > 0)
+    df = np.minimum(_satterthwaite(groups, squares, fourths), by_tails)
+    sizes = 1 / np.maximum(squares, 1e-300)
+    return Covariance(matrix, df, sizes, sizes, largest.value / total)
+
+
+def _by_cluster(estimates: Estimates, corrected: bool) -> Covariance:
+    sample, influence, weights = estimates.sample, estimates.influence, estimates.weights
+
+    def part(block: Block) -> Keyed:
+        weight = np.abs(weights(block))
+        return Keyed(block.cluster, np.vstack([influence(block), weight, weight**2]))
+
+    keys, sums = sample.sum(part).sums()
+    values = sums[: len(estimates.values)]
+    weight, squares = np.split(sums[len(values) :], 2)
+    if np.count_nonzero(weight, axis=1).min() < 2:
+        raise DataError(
+            "All rows of one group lie in a single cluster, so its variation between clusters "
+            "cannot be measured. Cluster at a finer level, or add clusters."
+        )
+    total = weight.sum(axis=1, keepdims=True)
+    share, squares, groups = weight / total, squares / total**2, _groups(estimates, len(weight))
+    # Clusters that span the groups move them together, which leaves fewer degrees of freedom.
+    apart = _satterthwaite(groups, (share**2).sum(axis=1), (share**4).sum(axis=1))
+    joint = groups @ share**2
+    df = np.minimum(apart, _freedom(joint.sum(axis=1), (joint**2).sum(axis=1)))
+    if corrected:
+        values = values * _restoring(groups, share, squares, squares.sum(axis=1))
+        values *= np.sqrt(1 + _cluster_level_terms(sample) / df)[:, None]
+    else:
+        values = values * np.sqrt(len(keys) / (len(keys) - 1))
+    sizes = 1 / squares.sum(axis=1), 1 / (share**2).sum(axis=1)
+    return Covariance(values @ values.T, df, *sizes, by_cluster=pd.Series(values[0], keys))
+
+
+def _groups(estimates: Estimates, count: int) -> Floats:
+    shape = len(estimates.values), count
+    return np.ones(shape) if estimates.groups is None else estimates.groups.astype(float)
+
+
+def _restoring(groups: Floats, share: Floats, squares: Floats, all_squares: Floats) -> Floats:
+    """By estimate and unit, the factor that makes its squared influence unbiased.
+
+    It is exact for weighted means of independent rows of equal variance. `share` is the unit's
+    share of each group's weight, and `squares` the sum of its rows' squared shares.
+    """
+    shown = squares * (1 - 2 * share) + share**2 * all_squares[:, None]
+    whole, shown = groups @ squares, groups @ np.maximum(shown, 1e-3 * squares)
+    return np.sqrt(np.divide(whole, shown, np.ones(whole.shape), where=shown > 0))
+
+
+def _satterthwaite(groups: Floats, variances: Floats, squares: Floats) -> Floats:
+    """Welch's combination of the groups' degrees of freedom, for each estimate."""
+    noise = groups @ (variances**2 / _freedom(variances, squares))
+    return np.divide((groups @ variances) ** 2, noise, np.ones(len(groups)), where=noise > 0)
+
+
+def _freedom(variances: Floats, squares: Floats) -> Floats:
+    return np.maximum(variances**2 / np.maximum(squares, 1e-300) - 1, 1)
+
+
+def _cluster_level_terms(sample: Sample) -> int:
+    """With a treatment given by cluster, each term that is shared by a cluster uses one up."""
+    if sample.treatment not in sample.by_cluster:
+        return 0
+    shared = [name for name in sample.by_cluster if name != sample.treatment]
+    return sum(len(sample.levels[name]) - 1 if name in sample.levels else 1 for name in shared)
