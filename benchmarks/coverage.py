@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 import causalgraph as cg
-from benchmarks.studies import SIMULATED, kang_schafer, simulated
+from tests.simulations.studies import SIMULATED, kang_schafer, simulated
 
 METHODS = {
     "doubly_robust": cg.DoublyRobust,

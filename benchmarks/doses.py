@@ -5,134 +5,17 @@ python -m benchmarks.doses [coverage|time] [studies] [rows] [design ...]
 
 import sys
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
-import pandas as pd
 
 import causalgraph as cg
-from benchmarks.studies import estimand_for, expit, standard
 from benchmarks.timing import seconds
-
-ESTIMAND = estimand_for(["x", "z", "g"])
-
-
-def covariates(rng, rows):
-    return rng.normal(size=rows), rng.uniform(-1, 1, rows), rng.integers(0, 2, rows)
-
-
-@dataclass
-class Design:
-    """A study whose dose and mean outcome are known functions of x, z and g."""
-
-    dose: Callable
-    mean: Callable
-    at: tuple = (-1, 0, 1)
-    binary: bool = False
-    clusters: int = 0
-    by_cluster: bool = False  # whether a cluster's rows all get one dose
-    options: dict = field(default_factory=dict)
-
-    def draw(self, rows, seed):
-        rng = np.random.default_rng(seed)
-        x, z, g = covariates(rng, rows)
-        t = self.dose(rng, x, z, g)
-        cluster, noise = np.arange(rows) % (self.clusters or rows), rng.normal(size=rows)
-        if self.clusters:
-            t = 0.4 * x + 0.7 * (t - 0.4 * x + rng.normal(size=rows)[cluster])
-            t = t[cluster] if self.by_cluster else t
-            noise += rng.normal(size=rows)[cluster]
-        mean = self.mean(t, x, z, g)
-        y = 1.0 * (rng.random(rows) < mean) if self.binary else mean + noise
-        return pd.DataFrame({"x": x, "z": z, "g": g, "t": t, "y": y, "cluster": cluster})
-
-    def truth(self, rows=2_000_000):
-        """The mean slope, the contrast of the outer doses, and the mean at each dose."""
-        data = replace(self, clusters=self.clusters and rows).draw(rows, 12345)
-        t, *rest = (data[name].to_numpy() for name in "txzg")
-        slope = (self.mean(t + 1e-5, *rest) - self.mean(t - 1e-5, *rest)).mean() / 2e-5
-        means = [self.mean(dose, *rest).mean() for dose in self.at]
-        return np.array([slope, means[-1] - means[0], *means])
-
-    def estimates(self, data):
-        """Rows of value, low and high, in the order of `truth`."""
-        options = self.options | ({"cluster": "cluster"} if self.clusters else {})
-        pairs = [{}, {"treated": self.at[-1], "control": self.at[0]}]
-        effects = [cg.estimate(ESTIMAND, data, **pair, **options) for pair in pairs]
-        curve = cg.dose_response(ESTIMAND, data, self.at, **options).table
-        return np.vstack([[(e.value, *e.ci) for e in effects], curve[["value", "low", "high"]]])
-
-
-def normal(rng, x, z, g):
-    return 0.4 * x + 0.3 * z + rng.normal(size=len(x))
-
-
-def unequal(rng, x, z, g):
-    return 0.4 * x + (0.7 + 0.8 * g) * rng.normal(size=len(x))
-
-
-def bent(t, x, z, g):
-    return t + 0.5 * t**2 + t * g + x + 0.5 * x**2 + z
-
-
-LINES = {"method": cg.DoublyRobust(propensity=cg.Linear(), outcome=cg.Linear())}
-DESIGNS = {
-    "straight": Design(normal, lambda t, x, z, g: 2 * t + x + z + g),
-    "bent, unequal spread": Design(unequal, bent),
-    "wave": Design(normal, lambda t, x, z, g: np.sin(3 * t) + x + z, at=(-0.5, 0, 1.5)),
-    "skewed dose": Design(
-        lambda rng, x, z, g: np.exp(0.2 * x + 0.5 * rng.normal(size=len(x))),
-        lambda t, x, z, g: 2 * np.log(t) + x + z,
-        at=(0.7, 1, 1.8),
-    ),
-    "very skewed dose": Design(
-        lambda rng, x, z, g: np.exp(0.3 * x + rng.normal(size=len(x))),
-        lambda t, x, z, g: 2 * np.log(t) + x + z,
-        at=(0.25, 1, 4),
-    ),
-    "corner at the middle": Design(normal, lambda t, x, z, g: 2 * abs(t) + x + z),
-    "bounded dose": Design(
-        lambda rng, x, z, g: z + rng.uniform(-3, 3, len(x)), bent, at=(-1.5, 0, 1.5)
-    ),
-    "counts": Design(
-        lambda rng, x, z, g: rng.poisson(np.exp(1.4 + 0.2 * x)),
-        lambda t, x, z, g: t - 0.05 * t**2 + x,
-        at=(2, 4, 6),
-    ),
-    "0/1 outcome": Design(normal, lambda t, x, z, g: expit(0.7 * t + 0.6 * x - 1), binary=True),
-    "40 clusters": Design(normal, bent, clusters=40),
-    "one dose in each of 40": Design(normal, bent, (-0.5, 0, 0.5), clusters=40, by_cluster=True),
-    "wrong outcome model": Design(unequal, bent, options=LINES),
-    "wrong dose model": Design(
-        lambda rng, x, z, g: 2 * z**2 - 0.7 + rng.normal(size=len(x)),
-        lambda t, x, z, g: t + x + 3 * z**2,
-        options={"method": cg.DoublyRobust(cg.Linear(), cg.Linear(["x", "z", "z*z"]))},
-    ),
-    "Regression": Design(unequal, bent, options={"method": cg.Regression()}),
-}
-
-
-class Levels:
-    """Three levels, whose effects differ between the rows that get each."""
-
-    def truth(self):
-        """c against a, b against a, and the three means."""
-        return np.array([2.5, 1.0, 0.5, 1.5, 3.0])
-
-    def draw(self, rows, seed):
-        rng = np.random.default_rng(seed)
-        x, z, g = covariates(rng, rows)
-        odds = np.array([0 * x, 0.4 * x + 0.4 * z, g - 0.5 - 0.5 * x])
-        t = np.argmax(odds + rng.gumbel(size=(3, rows)), axis=0)
-        y = x + z + g + (t == 1) * (1 + x) + (t == 2) * (2 + g) + rng.normal(size=rows)
-        return pd.DataFrame({"x": x, "z": z, "g": g, "t": np.array(list("abc"))[t], "y": y})
-
-    def estimates(self, data):
-        effects = [cg.estimate(ESTIMAND, data, treated=level, control="a") for level in "cb"]
-        means = cg.dose_response(ESTIMAND, data).table
-        return np.vstack([[(e.value, *e.ci) for e in effects], means[["value", "low", "high"]]])
+from tests.simulations.doses import (
+    DESIGNS,
+    Levels,
+)
+from tests.simulations.studies import standard
 
 
 def coverage(studies=400, rows=1000, *names):

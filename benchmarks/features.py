@@ -11,8 +11,8 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 import causalgraph as cg
-from benchmarks.studies import estimand_for, standard
 from benchmarks.timing import seconds
+from tests.simulations.studies import estimand_for, standard
 
 LOGIT = cg.Logit()
 

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 import causalgraph as cg
-from benchmarks.studies import estimand_for, expit, standard
 from benchmarks.timing import seconds
+from tests.simulations.matching import coverage
+from tests.simulations.studies import estimand_for, standard
 
 
 def tied(rows):
@@ -67,39 +68,6 @@ def print_times(jobs=JOBS):
         job = partial(cg.estimate, method=cg.Matching(**options), target="att")
         cells = [f"{n:,} | {seconds(partial(job, *make(n))):.3f}" for n in sizes]
         print(f"| {name} | {' | '.join([' | '] * (2 - len(cells)) + cells)} |", flush=True)
-
-
-def varied(rng, rows, *, bent=False, shift=-0.6, clusters=0):
-    """A study with four covariates and an effect that varies, and each row's effect and score."""
-    x = np.vstack([rng.normal(size=(3, rows)), rng.integers(0, 2, rows)])
-    site = rng.integers(0, clusters or 1, rows)
-    shared = rng.normal(size=(2, clusters or 1))[:, site] * 0.7 * bool(clusters)
-    index = shift + 0.5 * x[0] - 0.4 * x[1] + 0.3 * x[2] + 0.4 * (x[3] - 0.5)
-    y = x[0] + x[1] + 0.5 * x[2] + x[3] + rng.normal(size=rows) + shared[0]
-    if bent:
-        index += 0.5 * (abs(x[0]) - 0.8) + 0.3 * np.tanh(x[1] * x[2])
-        y += 0.7 * x[0] ** 2 + 0.5 * x[1] * x[2]
-    score, effect = expit(index), 1 + x[0] + 0.5 * x[3] + shared[1]
-    t = (rng.random(rows) < score).astype(int)
-    data = pd.DataFrame(dict(zip("abcd", x, strict=True)) | {"t": t, "y": y + t * effect})
-    return data.assign(site=site), effect, score
-
-
-def coverage(options, target, studies, rows=1000, **design):
-    """The share of intervals that cover, and the mean error and the bias over the real spread."""
-    rng, estimand = np.random.default_rng(0), estimand_for("abcd")
-    _, effect, score = varied(rng, 1_000_000, **design | {"clusters": 0})
-    truth = np.average(effect, weights=score if target == "att" else None)
-    cluster, found = "site" if design.get("clusters") else None, []
-    for _ in range(studies):
-        data = varied(rng, rows, **design)[0]
-        try:
-            e = cg.estimate(estimand, data, cg.Matching(**options), target=target, cluster=cluster)
-        except cg.OverlapError:
-            continue
-        found.append((e.value, e.se, e.ci[0] <= truth <= e.ci[1]))
-    value, se, covered = np.array(found).T
-    return covered.mean(), se.mean() / value.std(), (value.mean() - truth) / value.std()
 
 
 FITTED = {"distance": "propensity"}

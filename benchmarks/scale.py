@@ -19,8 +19,8 @@ import pandas as pd
 import psutil
 
 import causalgraph as cg
-from benchmarks.studies import standard
 from causalgraph.data import source
+from tests.simulations.studies import standard
 
 ESTIMAND = standard(10)[0]
 PART_ROWS = 1_000_000

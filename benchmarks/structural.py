@@ -9,21 +9,9 @@ from functools import partial
 import numpy as np
 
 import causalgraph as cg
-from benchmarks.studies import expit
 from benchmarks.timing import seconds
-from causalgraph.structural import Additive, Bernoulli, Categorical
+from tests.simulations.structural import TRUE
 
-TRUE = cg.StructuralModel(
-    cg.Graph("x -> {g t m y}; g -> {t y}; t -> {m y}; m -> y -> c"),
-    {
-        "x": lambda noise: noise,
-        "g": Categorical({"north": 1, "south": lambda x: np.exp(x / 2), "west": 0.7}),
-        "t": Bernoulli(lambda x, g: expit(0.6 * x - 0.5 * (g == "west"))),
-        "m": Additive(lambda x, t: t + 0.5 * x, sd=lambda t: 0.6 + 0.4 * t),
-        "y": lambda x, g, t, m, noise: t + t * x + m + x**2 / 2 + (g == "south") + noise,
-        "c": Bernoulli(lambda y: expit(y - 2)),
-    },
-)
 EFFECT = 2.0  # of t on y: 1 directly, and 1 through m
 
 

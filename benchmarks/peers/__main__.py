@@ -17,8 +17,8 @@ from pathlib import Path
 
 import causalgraph as cg
 from benchmarks.graphs import random_text
-from benchmarks.studies import standard
 from benchmarks.timing import timed
+from tests.simulations.studies import standard
 
 HERE = Path(__file__).parent
 LOGIT, LINEAR = cg.Logit(), cg.Linear()

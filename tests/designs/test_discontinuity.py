@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks import discontinuity
 from causalgraph.designs.discontinuity.sides import Side
+from tests.simulations import discontinuity
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
 

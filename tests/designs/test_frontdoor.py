@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.instruments import frontdoor_study
+from tests.simulations.instruments import frontdoor_study
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
 

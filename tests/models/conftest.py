@@ -1,7 +1,7 @@
 import pytest
 
 import causalgraph as cg
-from benchmarks.studies import simulated
+from tests.simulations.studies import simulated
 
 METHODS = {
     "conditioning": cg.Conditioning(bins=2),

@@ -7,10 +7,10 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 import causalgraph as cg
-from benchmarks.studies import SIMULATED
 from causalgraph.models.families import Family, Logistic
 from causalgraph.models.fitted import Response
 from causalgraph.models.fitting import fit_models
+from tests.simulations.studies import SIMULATED
 
 OUTCOME = Response("the outcome", Family(), lambda block: block.y)
 TREATMENT = Response("the treatment", Logistic(), lambda block: block.t)

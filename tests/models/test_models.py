@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 import causalgraph as cg
-from benchmarks.studies import SIMULATED, estimand_for, expit, simulated
+from tests.simulations.studies import SIMULATED, estimand_for, expit, simulated
 
 
 def logit(columns, t):

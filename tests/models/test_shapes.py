@@ -10,7 +10,7 @@ import pytest
 from sklearn.ensemble import RandomForestClassifier
 
 import causalgraph as cg
-from benchmarks.studies import estimand_for, expit
+from tests.simulations.studies import estimand_for, expit
 
 ESTIMAND = estimand_for(["a", "b"])
 

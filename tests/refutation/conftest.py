@@ -1,7 +1,7 @@
 import pytest
 
 import causalgraph as cg
-from benchmarks.refutation import ESTIMAND, study
+from tests.simulations.refutation import ESTIMAND, study
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.refutation import ESTIMAND, study
-from benchmarks.studies import expit
+from tests.simulations.refutation import ESTIMAND, study
+from tests.simulations.studies import expit
 
 PLAIN = cg.Weighting(cg.Logit())
 

@@ -8,9 +8,9 @@ import pytest
 from matplotlib.figure import Figure
 
 import causalgraph as cg
-from benchmarks.refutation import ESTIMAND, study
-from benchmarks.studies import estimand_for, expit
 from causalgraph.refutation.draws import beyond
+from tests.simulations.refutation import ESTIMAND, study
+from tests.simulations.studies import estimand_for, expit
 
 THREE = [cg.checks.PlaceboTreatment(8), cg.checks.RandomCommonCause(8), cg.checks.Subset(8)]
 FOUR = [*THREE, cg.checks.SimulatedOutcome(8)]

@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.refutation import CLASSIC, ESTIMAND, study
 from causalgraph.refutation import rows
 from causalgraph.refutation.refute import CHECK_NAMES, ERROR_RATE, check_class
+from tests.simulations.refutation import CLASSIC, ESTIMAND, study
 
 
 def statistics(effect, checks=None):

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import causalgraph as cg
-from benchmarks.refutation import ESTIMAND, study
 from causalgraph.refutation.sensitivity.rosenbaum import largest_gamma
+from tests.simulations.refutation import ESTIMAND, study
 
 DARFUR = pd.read_csv(Path(__file__).parents[2] / "examples" / "darfur" / "darfur.csv")
 COVARIATES = ["age", "farmer_dar", "herder_dar", "pastvoted", "hhsize_darfur", "female"]

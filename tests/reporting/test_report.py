@@ -8,7 +8,7 @@ import pytest
 from matplotlib import pyplot
 
 import causalgraph as cg
-from benchmarks.studies import standard
+from tests.simulations.studies import standard
 
 MARKUP = '<script>"&$x^$</script>'
 

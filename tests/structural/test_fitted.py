@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.structural import TRUE
+from tests.simulations.structural import TRUE
 
 DATA = TRUE.sample(6000)
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.studies import standard
 from causalgraph.cli import main
+from tests.simulations.studies import standard
 
 HEAD = """
 data = "data.csv"

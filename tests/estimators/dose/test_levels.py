@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.doses import ESTIMAND, Levels
-from benchmarks.studies import estimand_for
+from tests.simulations.doses import ESTIMAND, Levels
+from tests.simulations.studies import estimand_for
 
 DATA = Levels().draw(3000, 0)
 METHODS = [

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.panels import DESIGN, WITH_X, frame, parallel, truth
+from tests.simulations.panels import DESIGN, WITH_X, frame, parallel, truth
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.errors.CausalGraphWarning")
 ORGANS = cg.Panel("state", "quarter", "active_choice", "rate")

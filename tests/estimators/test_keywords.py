@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.studies import SIMULATED, estimand_for, expit, simulated
 from causalgraph.refutation.rows import influence_of
+from tests.simulations.studies import SIMULATED, estimand_for, expit, simulated
 
 ESTIMAND = estimand_for(["a", "flag"])
 TEXTBOOK = [

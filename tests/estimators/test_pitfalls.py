@@ -11,7 +11,7 @@ import pyarrow
 import pytest
 
 import causalgraph as cg
-from benchmarks.studies import estimand_for
+from tests.simulations.studies import estimand_for
 
 COVARIATES = ["a", "b", "group"]
 ESTIMAND = estimand_for(COVARIATES)
@@ -207,7 +207,7 @@ def test_thin_strata_place_or_count_every_row(data):
 
 def test_hash_seeds_do_not_matter():
     script = (
-        "import causalgraph as cg; from benchmarks.studies import *;"
+        "import causalgraph as cg; from tests.simulations.studies import *;"
         "d = simulated(600, 1, bent=True, clusters=9).astype({'group': str, 'cluster': str});"
         "print(cg.estimate(SIMULATED, d, cluster='cluster', by='flag').to_dict())"
     )

@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.matching import coverage, varied
-from benchmarks.studies import estimand_for, standard
+from tests.simulations.matching import coverage, varied
+from tests.simulations.studies import estimand_for, standard
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[2] / "data"
 ABCD = estimand_for("abcd")
 WAYS = [
     {},

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.panels import DESIGN, parallel
+from tests.simulations.panels import DESIGN, parallel
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.errors.CausalGraphWarning")
 each_method = pytest.mark.parametrize(

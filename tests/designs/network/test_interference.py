@@ -1,7 +1,7 @@
 import pytest
 
 import causalgraph as cg
-from benchmarks.networks import ESTIMAND, study
+from tests.simulations.networks import ESTIMAND, study
 
 
 def verdict(data, ties, estimand=ESTIMAND, **options):

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.doses import DESIGNS, ESTIMAND, LINES
-from benchmarks.studies import estimand_for
+from tests.simulations.doses import DESIGNS, ESTIMAND, LINES
+from tests.simulations.studies import estimand_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.OverlapWarning")
 

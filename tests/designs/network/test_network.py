@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from benchmarks.networks import DIRECT, ESTIMAND, SPILLOVER, study
-from benchmarks.studies import estimand_for
 from causalgraph.data.edges import Ties
+from tests.simulations.networks import DIRECT, ESTIMAND, SPILLOVER, study
+from tests.simulations.studies import estimand_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.OverlapWarning")
 

@@ -6,8 +6,8 @@ import pytest
 from scipy.optimize import nnls
 
 import causalgraph as cg
-from benchmarks.panels import DESIGN, SYNTHETIC, factors, frame
 from causalgraph.designs.panel.simplex import closest_mix
+from tests.simulations.panels import DESIGN, SYNTHETIC, factors, frame
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.errors.CausalGraphWarning")
 each_method = pytest.mark.parametrize("method", SYNTHETIC, ids=lambda method: method.name)

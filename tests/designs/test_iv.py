@@ -6,7 +6,7 @@ import pytest
 from scipy.special import betaincc
 
 import causalgraph as cg
-from benchmarks.instruments import EFFECT, conditional_study, instrument_study
+from tests.simulations.instruments import EFFECT, conditional_study, instrument_study
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
 

@@ -11,8 +11,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import causalgraph as cg
-from benchmarks.studies import estimand_for, simulated
 from causalgraph.data import sample, streams
+from tests.simulations.studies import estimand_for, simulated
 
 ESTIMAND = estimand_for(["a", "flag", "town"])
 METHODS = [

@@ -1,0 +1,1 @@
+"""Simulated studies with known answers, which the tests and the benchmarks share."""
