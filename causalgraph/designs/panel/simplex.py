@@ -33,8 +33,9 @@ def closest_mix(columns: Floats, target: Floats, ridge: float = 0.0) -> Floats:
         return _ridged(gaps, ridge / size)
     (matrix, wanted), steps = _with_sum(gaps), _MOST_STEPS + 10 * len(squares)
     weights: Floats = nnls(matrix, wanted, maxiter=steps)[0]
-    # SciPy 1.15's nnls can stop short of the minimum, where some gradient is still negative.
-    if ((matrix @ weights - wanted) @ matrix < -1e-9 * np.linalg.norm(matrix, axis=0)).any():
+    # SciPy 1.15's nnls can miss the minimum, so its optimality conditions are checked.
+    gradient = (matrix @ weights - wanted) @ matrix / np.linalg.norm(matrix, axis=0)
+    if np.where(weights > 0, abs(gradient), -gradient).max() > 1e-9:
         solved = lsq_linear(matrix, wanted, (0, np.inf), "bvls", tol=1e-14, max_iter=steps)
         weights = np.where(solved.active_mask, 0, solved.x)
     weights /= weights.sum()
