@@ -86,7 +86,7 @@ def call(
         "parents": lambda: pd.DataFrame(columns, pd.RangeIndex(n)),
         "noise": lambda: np.array(noise),
         "n": lambda: n,
-        "rng": lambda: _ForEachRow(rng, n),
+        "rng": lambda: _RowwiseGenerator(rng, n),
     }
     arguments = {
         name: columns[name].copy() if role == "parent" else supply[role]()
@@ -121,7 +121,7 @@ def numbers(function: Any, parents: Parents, what: str, least: float = -np.inf) 
 
 
 @dataclass(frozen=True)
-class _ForEachRow:
+class _RowwiseGenerator:
     """A generator whose single draws become one for each row, lest all rows share them."""
 
     rng: np.random.Generator | None

@@ -73,7 +73,9 @@ class Equation(Mechanism):
             )
         return values
 
-    def redo(self, values: Array, before: Parents, after: Parents, rng: Generator) -> Array:
+    def counterfactual(
+        self, values: Array, before: Parents, after: Parents, rng: Generator
+    ) -> Array:
         if "rng" in roles_of(self.function, before.node, list(before.columns)).values():
             raise MethodError(
                 f"The mechanism of {before.node!r} draws from rng, so a row's noise cannot be "
@@ -83,8 +85,8 @@ class Equation(Mechanism):
         is_text = call(self.function, before, np.zeros(before.n)).dtype == object
         if not is_text and values.dtype.kind not in "biuf":
             require_possible(before, values, np.array([isinstance(v, Real) for v in values]))
-        noise = self._tried(values, before, rng) if is_text else self._solved(values, before, rng)
-        return self._finite(after, noise, None)
+        abduct = self._noise_by_rejection if is_text else self._noise_by_bisection
+        return self._finite(after, abduct(values, before, rng), None)
 
     def _finite(self, parents: Parents, noise: Floats, rng: Generator | None) -> Array:
         values = call(self.function, parents, noise, rng)
@@ -95,7 +97,7 @@ class Equation(Mechanism):
             )
         return values
 
-    def _solved(self, values: Array, parents: Parents, rng: Generator) -> Floats:
+    def _noise_by_bisection(self, values: Array, parents: Parents, rng: Generator) -> Floats:
         """The noise that gives each value; a draw from its range, where a range of it does."""
         values = values.astype(float)
 
@@ -118,14 +120,14 @@ class Equation(Mechanism):
                 "row's value does not tell its noise. Write it to be monotone in the noise."
             )
         sign = np.where(falls | (last < first), -1, 1)
-        low = _turning_point(lambda noise: sign * (at(noise) - values) >= 0, reach)[1]
-        high = _turning_point(lambda noise: sign * (at(noise) - values) > 0, reach)[0]
-        noise = _normal_between(low, np.maximum(low, high), rng)
+        low = _bisect(lambda noise: sign * (at(noise) - values) >= 0, reach)[1]
+        high = _bisect(lambda noise: sign * (at(noise) - values) > 0, reach)[0]
+        noise = _truncated_normal(low, np.maximum(low, high), rng)
         slack = 1e-7 * (abs(values) + np.nan_to_num(abs(at(0.0)), posinf=0))
         require_possible(parents, values, abs(at(noise) - values) <= slack)
         return noise
 
-    def _tried(self, values: Array, parents: Parents, rng: Generator) -> Floats:
+    def _noise_by_rejection(self, values: Array, parents: Parents, rng: Generator) -> Floats:
         """Labels have no order to search in, so noise is drawn until it gives each row's."""
         noise = np.full(parents.n, np.nan)
         for _ in range(_TRIES):
@@ -139,7 +141,7 @@ class Equation(Mechanism):
         return noise
 
 
-def _turning_point(is_past: Callable[[Floats], Mask], reach: Floats) -> tuple[Floats, Floats]:
+def _bisect(is_past: Callable[[Floats], Mask], reach: Floats) -> tuple[Floats, Floats]:
     """By bisection, the noise just before and just after the point where `is_past` turns true."""
     low, step = -reach, 2 * reach
     for _ in range(_HALVINGS):
@@ -149,7 +151,7 @@ def _turning_point(is_past: Callable[[Floats], Mask], reach: Floats) -> tuple[Fl
     return low, np.maximum(low + step, np.nextafter(low, np.inf))
 
 
-def _normal_between(low: Floats, high: Floats, rng: Generator) -> Floats:
+def _truncated_normal(low: Floats, high: Floats, rng: Generator) -> Floats:
     """Standard normal draws, each held to its own range."""
     from scipy.special import ndtr, ndtri
 

@@ -16,7 +16,9 @@ from causalgraph.data.source import open_source
 from causalgraph.diagnostics.positivity import REFUSE_ABOVE, WARN_ABOVE, least_chance
 from causalgraph.diagnostics.targets import chances
 from causalgraph.display.text import number
-from causalgraph.errors import Caveat, DataError, OverlapError
+from causalgraph.errors import Caveat, DataError, NotIdentifiable, OverlapError, listing
+from causalgraph.graph import Graph
+from causalgraph.graph.declaration import Declaration
 from causalgraph.models import Spline
 from causalgraph.models.families import Family, classes
 from causalgraph.models.fitted import Fitted, Given, Response
@@ -24,13 +26,45 @@ from causalgraph.models.fitting import fit_models
 from causalgraph.models.glm import Glm
 from causalgraph.models.precision import fit_precision
 from causalgraph.structural.calling import Parents
-from causalgraph.structural.mechanisms import Mechanism, Raced, Shifted, level_codes
+from causalgraph.structural.mechanisms import GumbelMax, LocationScale, Mechanism, level_codes
+from causalgraph.structural.support import QuantileTable, Support
 
 _LEAST_ROWS = 10
 _MOST_MODELLED_LEVELS = 30
 _FIXED = 1e-3  # a share of a node's variance that counts as none
+_MOST_CLIPPED = 0.01  # the share of draws that additive noise may take past a bound
 
 Levels = dict[str, tuple[Any, ...]]
+
+
+def latent_projection(graph: Graph) -> Graph:
+    """The graph of the measured nodes, if no two of them share a hidden cause.
+
+    A hidden cause of one node is part of that node's noise, and a hidden step between two nodes
+    is part of the edge that joins them.
+    """
+    if not graph.latent and not graph.bidirected:
+        return graph
+    reached: dict[str, set[str]] = {}  # the first measured nodes on the paths from each node
+    for node in reversed(graph.order()):
+        below = [reached[child] for child in graph.children(node)]
+        reached[node] = {node} if node in graph.measured else set().union(*below)
+    causes = {f"the hidden node {node!r}": reached[node] for node in graph.latent}
+    causes |= {
+        f"{a} <-> {b}": reached[a] | reached[b]
+        for a, b in graph.bidirected
+        if reached[a] and reached[b]
+    }
+    for cause, effects in causes.items():
+        if len(effects) > 1:
+            raise NotIdentifiable(
+                f"The mechanisms cannot be fitted: {listing(sorted(effects))} share {cause}, so "
+                "their noise is linked in a way that data cannot tell from an effect. Measure the "
+                "common cause; or write the mechanisms yourself; or, for one average effect, try "
+                "cg.identify."
+            )
+    edges = {(a, c) for a, b in graph.edges if a in graph.measured for c in reached[b]}
+    return Graph(Declaration(set(graph.measured), edges))
 
 
 def read_nodes(data: object, nodes: Sequence[str], reading: Reading) -> Sample:
@@ -63,20 +97,28 @@ def _fit(sample: Sample, node: str, family: Family) -> Glm:
 
 def _number(sample: Sample, node: str, coding: Levels) -> Mechanism:
     values = sample.gather(lambda block: block.columns[node])
-    span = (float(values.min()), float(values.max()))
+    span, support = (float(values.min()), float(values.max())), Support.of(values)
     if not sample.covariates:
         zero, one = Given(lambda block: np.zeros(len(block))), Given(lambda block: ones(len(block)))
-        return _Number(coding, zero, one, np.sort(values), span, False)
+        return _FittedNumber(coding, zero, one, np.sort(values), span, support, False)
     mean = _fit(sample, node, Family())
     # Residuals are smaller than the noise, by what the coefficients took up.
     restore = np.sqrt(mean.rows / (mean.rows - mean.rank))
-    left = (values - sample.gather(mean.predict)[0]) * restore
-    is_decided = bool(left.var() <= _FIXED * values.var())
+    fitted = sample.gather(mean.predict)[0]
+    left = (values - fitted) * restore
+    is_deterministic = bool(left.var() <= _FIXED * values.var())
     precision: Fitted = Given(lambda block: ones(len(block)))
-    if not is_decided:
+    if not is_deterministic:
         precision = fit_precision(sample, mean, repr(node), lambda block: block.columns[node])
-    noise = left * np.sqrt(sample.gather(precision.predict)[0])
-    return _Number(coding, mean, precision, np.sort(noise - noise.mean()), span, is_decided)
+    spread = np.maximum(sample.gather(precision.predict)[0], 1e-300) ** -0.5
+    noise = np.sort(left / spread - np.mean(left / spread))
+    under_low, under_high = (
+        np.searchsorted(noise, np.sort((bound - fitted) / spread)).mean() / len(noise)
+        for bound in (support.low, support.high)
+    )
+    is_near_bound = not is_deterministic and under_high - under_low < 1 - _MOST_CLIPPED
+    table = QuantileTable.of(values, fitted, support) if is_near_bound else None
+    return _FittedNumber(coding, mean, precision, noise, span, support, is_deterministic, table)
 
 
 def _category(sample: Sample, node: str, coding: Levels) -> Mechanism:
@@ -86,7 +128,7 @@ def _category(sample: Sample, node: str, coding: Levels) -> Mechanism:
         score = Given(
             lambda block: np.broadcast_to(shares[1:, None], (len(shares) - 1, len(block)))
         )
-        return _Category(coding, score, levels, 0 * shares)
+        return _FittedCategory(coding, score, levels, 0 * shares)
     if len(levels) > _MOST_MODELLED_LEVELS:
         raise DataError(
             f"{node!r} has {len(levels):,} levels, and a category with parents may have "
@@ -94,7 +136,7 @@ def _category(sample: Sample, node: str, coding: Levels) -> Mechanism:
         )
     fit, least = _fit(sample, node, classes(len(levels))), least_chance(shares)
     lacking = sample.pilot.sum(lambda block: (chances(fit, block) < least[:, None]).sum(axis=1))
-    return _Category(coding, fit, levels, lacking / sample.pilot.n)
+    return _FittedCategory(coding, fit, levels, lacking / sample.pilot.n)
 
 
 def _blocks(parents: Parents, coding: Levels) -> Iterator[Block]:
@@ -106,13 +148,38 @@ def _blocks(parents: Parents, coding: Levels) -> Iterator[Block]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Number(Shifted):
+class _FittedNumber(LocationScale):
+    """A fitted mean and spread, with the data's own residuals as noise."""
+
     coding: Levels
     mean: Fitted
     precision: Fitted
     noise: Floats  # the data's own, sorted, so that their order does not matter
     span: tuple[float, float]
-    is_decided: bool  # by its parents
+    support: Support
+    is_deterministic: bool
+    table: QuantileTable | None = None  # takes the place of additive noise near a bound
+
+    @property
+    def assumption(self) -> str:
+        if self.table is None:
+            return super().assumption
+        return "a row keeps its rank among rows with the same mean"
+
+    def draw(self, parents: Parents, rng: Generator) -> Array:
+        if self.table is None:
+            return self.support.project(super().draw(parents, rng), rng)
+        rank = rng.integers(self.table.size, size=parents.n)
+        return self.support.project(self.table.at(self.moments(parents)[0], rank), rng)
+
+    def counterfactual(
+        self, values: Array, before: Parents, after: Parents, rng: Generator
+    ) -> Array:
+        support = self.support.including(values)
+        if self.table is None:
+            return support.project(super().counterfactual(values, before, after, rng), rng)
+        old, new = self.moments(before)[0], self.moments(after)[0]
+        return support.project(self.table.counterfactual(values, old, new, rng), rng)
 
     def moments(self, parents: Parents) -> tuple[Floats, Floats]:
         blocks = _blocks(parents, self.coding)
@@ -121,11 +188,11 @@ class _Number(Shifted):
         )
         return mean, np.maximum(precision, 1e-300) ** -0.5
 
-    def noise_for(self, n: int, rng: Generator) -> Floats:
+    def draw_noise(self, n: int, rng: Generator) -> Floats:
         return rng.choice(self.noise, n)
 
     def caveats(self, node: str, values: Array, is_confounded: bool) -> tuple[Caveat, ...]:
-        if self.is_decided and is_confounded:
+        if self.is_deterministic and is_confounded:
             raise _unsupported(f"{node!r} is all but decided by its parents")
         low, high = self.span
         beyond = np.maximum(low - values, values - high)
@@ -142,7 +209,9 @@ class _Number(Shifted):
 
 
 @dataclass(frozen=True, eq=False)
-class _Category(Raced):
+class _FittedCategory(GumbelMax):
+    """A fitted logistic or multinomial regression."""
+
     coding: Levels
     score: Fitted
     labels: tuple[Any, ...]
@@ -152,7 +221,7 @@ class _Category(Raced):
     def levels(self) -> tuple[Any, ...]:
         return self.labels
 
-    def rates(self, parents: Parents) -> Floats:
+    def probabilities(self, parents: Parents) -> Floats:
         return np.hstack([chances(self.score, block) for block in _blocks(parents, self.coding)])
 
     def caveats(self, node: str, values: Array, is_confounded: bool) -> tuple[Caveat, ...]:

@@ -1,11 +1,15 @@
-"""How a node's value arises from its parents and from noise of its own."""
+"""Mechanisms: how a node's value arises from its parents and from noise of its own.
+
+A counterfactual takes three steps (Pearl 2009, section 7.1): infer each row's noise (abduction),
+set the nodes in `do` (action), and evaluate the mechanisms again with that noise (prediction).
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,9 +26,12 @@ Formula = float | Callable[..., Any]  # a number, or a function of the node's pa
 
 
 class Mechanism:
-    """What the model asks of every mechanism."""
+    """A structural equation: a node's value as a function of its parents and of noise."""
 
-    assumption: ClassVar[str]  # what a counterfactual assumes; it completes "For y, ..."
+    @property
+    def assumption(self) -> str:
+        """What a counterfactual assumes, as the end of a sentence that names the node."""
+        raise NotImplementedError
 
     def check(self, node: str, graph: Graph) -> None:
         """Raise unless this can be the mechanism of this node of the graph."""
@@ -41,21 +48,25 @@ class Mechanism:
         """A value for each row. The noise does not depend on the parents."""
         raise NotImplementedError
 
-    def redo(self, values: Array, before: Parents, after: Parents, rng: Generator) -> Array:
+    def counterfactual(
+        self, values: Array, before: Parents, after: Parents, rng: Generator
+    ) -> Array:
         """The values `after` the parents change, with the noise that gave `values` `before`."""
         raise NotImplementedError
 
 
-class Shifted(Mechanism):
+class LocationScale(Mechanism):
     """A number: a mean, plus a spread times noise."""
 
-    assumption = "the noise is added to the mean, and a row keeps it, in units of the spread"
+    @property
+    def assumption(self) -> str:
+        return "the noise is added to the mean, and a row keeps it, in units of the spread"
 
     def moments(self, parents: Parents) -> tuple[Floats, Floats]:
         """Each row's mean and spread."""
         raise NotImplementedError
 
-    def noise_for(self, n: int, rng: Generator) -> Floats:
+    def draw_noise(self, n: int, rng: Generator) -> Floats:
         """Fresh noise."""
         return rng.normal(size=n)
 
@@ -67,20 +78,23 @@ class Shifted(Mechanism):
 
     def draw(self, parents: Parents, rng: Generator) -> Array:
         mean, spread = self.moments(parents)
-        return mean + spread * self.noise_for(parents.n, rng)
+        return mean + spread * self.draw_noise(parents.n, rng)
 
-    def redo(self, values: Array, before: Parents, after: Parents, rng: Generator) -> Array:
+    def counterfactual(
+        self, values: Array, before: Parents, after: Parents, rng: Generator
+    ) -> Array:
         (mean, spread), (new_mean, new_spread) = self.moments(before), self.moments(after)
         require_possible(before, values, (spread > 0) | np.isclose(values, mean))
         # A row without spread says nothing of its noise.
-        noise = np.divide(values - mean, spread, self.noise_for(before.n, rng), where=spread > 0)
+        noise = np.divide(values - mean, spread, self.draw_noise(before.n, rng), where=spread > 0)
         return new_mean + new_spread * noise
 
 
-class Raced(Mechanism):
-    """A level: each has an exponential clock that runs at its chance, and the first to ring wins.
+class GumbelMax(Mechanism):
+    """A category under the Gumbel-max model (Oberst and Sontag 2019), which needs no order.
 
-    This is the Gumbel-max model (Oberst and Sontag 2019), which needs no order among the levels.
+    Each level has an exponential waiting time, with its probability as the rate, and the shortest
+    wins.
     """
 
     assumption = (
@@ -93,7 +107,7 @@ class Raced(Mechanism):
         """The possible values."""
         raise NotImplementedError
 
-    def rates(self, parents: Parents) -> Floats:
+    def probabilities(self, parents: Parents) -> Floats:
         """Each level's chance in each row, or any multiple of a row's chances."""
         raise NotImplementedError
 
@@ -101,18 +115,20 @@ class Raced(Mechanism):
         return self._labels(level_codes(node, values, self.levels))
 
     def draw(self, parents: Parents, rng: Generator) -> Array:
-        clocks = rng.exponential(size=(parents.n, len(self.levels))).T
-        return self._labels((self.rates(parents) / clocks).argmax(axis=0))
+        times = rng.exponential(size=(parents.n, len(self.levels))).T
+        return self._labels((self.probabilities(parents) / times).argmax(axis=0))
 
-    def redo(self, values: Array, before: Parents, after: Parents, rng: Generator) -> Array:
+    def counterfactual(
+        self, values: Array, before: Parents, after: Parents, rng: Generator
+    ) -> Array:
         own = level_codes(before.node, values, self.levels), np.arange(before.n)
-        rates = self.rates(before)
+        rates = self.probabilities(before)
         require_possible(before, values, rates[own] > 0)
-        # Clocks have no memory: the winner rang at a random time, and the rest start afresh then.
+        # Exponential times have no memory: the losers' start afresh at the winner's time.
         fresh = rng.exponential(size=rates.shape)
-        rang, fresh[own] = fresh[own], 0
-        clocks = rates / rates.sum(axis=0) * rang + fresh
-        return self._labels((self.rates(after) / clocks).argmax(axis=0))
+        winner, fresh[own] = fresh[own], 0
+        times = rates / rates.sum(axis=0) * winner + fresh
+        return self._labels((self.probabilities(after) / times).argmax(axis=0))
 
     def _labels(self, codes: Ints) -> Array:
         return pd.Series(self.levels).to_numpy()[codes]
@@ -152,7 +168,7 @@ def _require_formulas(formulas: Sequence[Any], node: str, graph: Graph) -> None:
 
 
 @dataclass(frozen=True)
-class Additive(Shifted):
+class Additive(LocationScale):
     """`mean` plus normal noise with the standard deviation `sd`; either may be a function.
 
     >>> model = cg.StructuralModel("x -> y", {"x": 1, "y": cg.Additive(lambda x: 2 * x)})
@@ -171,7 +187,7 @@ class Additive(Shifted):
 
 
 @dataclass(frozen=True)
-class Bernoulli(Raced):
+class Bernoulli(GumbelMax):
     """1 with this `chance`, a number or a function of the parents, and otherwise 0.
 
     >>> model = cg.StructuralModel("x -> y", {"x": 0.5, "y": cg.Bernoulli(lambda x: x)})
@@ -188,7 +204,7 @@ class Bernoulli(Raced):
     def check(self, node: str, graph: Graph) -> None:
         _require_formulas([self.chance], node, graph)
 
-    def rates(self, parents: Parents) -> Floats:
+    def probabilities(self, parents: Parents) -> Floats:
         chance = numbers(self.chance, parents, "chance")
         if (abs(chance - 0.5) > 0.5).any():
             raise MethodError(
@@ -199,7 +215,7 @@ class Bernoulli(Raced):
 
 
 @dataclass(frozen=True)
-class Categorical(Raced):
+class Categorical(GumbelMax):
     """One of several levels, in proportion to their `chances`: numbers, or functions of parents.
 
     >>> colour = cg.Categorical({"red": 1, "blue": lambda x: x > 0})
@@ -224,7 +240,7 @@ class Categorical(Raced):
     def check(self, node: str, graph: Graph) -> None:
         _require_formulas(list(self.chances.values()), node, graph)
 
-    def rates(self, parents: Parents) -> Floats:
+    def probabilities(self, parents: Parents) -> Floats:
         rates = np.array([numbers(self.chances[k], parents, "chance", 0) for k in self.levels])
         if not rates.any(axis=0).all():
             raise MethodError(

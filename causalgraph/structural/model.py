@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -33,14 +32,15 @@ from causalgraph.estimators.options import Options
 from causalgraph.graph import Graph
 from causalgraph.structural.calling import Parents
 from causalgraph.structural.equation import as_mechanism
-from causalgraph.structural.learned import learn, read_nodes
+from causalgraph.structural.learned import latent_projection, learn, read_nodes
 from causalgraph.structural.mechanisms import Mechanism
+from causalgraph.values import FrozenDict, Result
 
 Do = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class StructuralModel(Printable):
+class StructuralModel(Printable, Result):
     """A model of how every node arises, which can simulate studies and answer "what if".
 
     `mechanisms` gives each node a function of whole columns. Its parameters are named for the
@@ -77,24 +77,27 @@ class StructuralModel(Printable):
                 "is only lambda noise: noise."
             )
         built = {n: as_mechanism(mechanisms[n], n, graph) for n in graph.order()}
-        vars(self).update(graph=graph, mechanisms=MappingProxyType(built))
+        vars(self).update(graph=graph, mechanisms=FrozenDict(built))
 
     @classmethod
     def fit(
-        cls, graph: Any, data: object, *, categorical: Sequence[str] = (), missing: str = "error"
+        cls,
+        graph: Any,
+        data: object,
+        *,
+        categorical: Sequence[str] = (),
+        missing: Literal["error", "drop"] = "error",
     ) -> StructuralModel:
         """Learn each node from its parents, with the `Spline` model.
 
-        A number is a mean plus noise like the data's own, and a category follows a logit. Text,
-        columns with two values and those in `categorical` are categories. `missing` may be "drop".
+        A number is a mean plus noise like the data's own, within the data's support. A category
+        follows a logit. Text, columns with two values and those in `categorical` are categories.
 
         >>> data = pd.DataFrame({"x": np.arange(20.0), "y": 3 * np.arange(20.0)})
         >>> cg.StructuralModel.fit("x -> y", data).sample(1, do={"x": 5})["y"].round(6).item()
         15.0
         """
-        from causalgraph.structural.hidden import measured_part
-
-        graph = measured_part(graph if isinstance(graph, Graph) else Graph(graph))
+        graph = latent_projection(graph if isinstance(graph, Graph) else Graph(graph))
         require_choice("missing", missing, ("error", "drop"))
         reading = Options(categorical=categorical, missing=missing)
         sample = read_nodes(data, graph.nodes, reading)
@@ -128,7 +131,7 @@ class StructuralModel(Printable):
         """
         require_whole("n", n, 1)
         require_whole("seed", seed, 0)
-        columns, caveats = self._set(do, pd.RangeIndex(n))
+        columns, caveats = self._intervention(do, pd.RangeIndex(n))
         for node, mechanism in self.mechanisms.items():
             if node not in columns:
                 columns[node] = mechanism.draw(self._parents(node, columns, n), _rng(seed, node))
@@ -144,7 +147,7 @@ class StructuralModel(Printable):
         """
         require_whole("seed", seed, 0)
         frame = _as_frame(rows, self.graph.nodes)
-        changed, caveats = self._set(do, frame.index)
+        changed, caveats = self._intervention(do, frame.index)
         present(frame.columns.tolist(), (), list(changed))  # refuses a name that is there twice
         affected = self._affected(set(changed))
         factual = self._read(frame, affected)
@@ -156,7 +159,7 @@ class StructuralModel(Printable):
             differs = [before.columns[name] != after.columns[name] for name in before.columns]
             moved, changed[node] = order[np.any(differs, axis=0)[order]], factual[node]
             if len(moved):
-                values = self.mechanisms[node].redo(
+                values = self.mechanisms[node].counterfactual(
                     factual[node][moved], before.take(moved), after.take(moved), _rng(seed, node, 1)
                 )
                 changed[node] = factual[node].astype(np.result_type(factual[node], values))
@@ -169,7 +172,7 @@ class StructuralModel(Printable):
     def _parents(self, node: str, columns: Mapping[str, Array], n: int) -> Parents:
         return Parents(node, {name: columns[name] for name in self.graph.parents(node)}, n)
 
-    def _set(self, do: Do, index: pd.Index[Any]) -> tuple[dict[str, Array], list[Caveat]]:
+    def _intervention(self, do: Do, index: pd.Index[Any]) -> tuple[dict[str, Array], list[Caveat]]:
         """Each row's value of the nodes in `do`, and what to warn of."""
         if not isinstance(do, Mapping | None):
             raise MethodError(f"do must be a dict such as {{'x': 1}}, not a {type(do).__name__}.")

@@ -1,8 +1,12 @@
 """Models fitted to data from a known one."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
+from scipy.stats import ks_2samp
 
 import causalgraph as cg
 from tests.simulations.structural import TRUE
@@ -82,3 +86,38 @@ def test_what_the_data_cannot_say_is_refused(model):
         fitted = cg.StructuralModel.fit("x -> {t y}; t -> y", DATA.assign(t=decided))
         with pytest.raises(cg.OverlapError, match="from that of its causes"):
             fitted.sample(5, {"t": 1})
+
+
+def test_given_and_fitted_models_pickle(model):
+    for each in (TRUE, model):
+        again = pickle.loads(pickle.dumps(each))
+        pd.testing.assert_frame_equal(again.sample(50, {"t": 1}), each.sample(50, {"t": 1}))
+
+
+BOUNDED = {
+    "count": lambda score, rng: rng.poisson(np.exp(score - 0.5)),
+    "cost": lambda score, rng: rng.lognormal(score / 2, 0.8) * (rng.logistic(score) > 0),
+    "share": lambda score, rng: rng.beta(3 * expit(score), 3 * expit(-score)),
+    "rating": lambda score, rng: rng.normal(3 + score).round().clip(1, 5),
+    "loss": lambda score, rng: -rng.gamma(1, np.exp(score / 2)),
+}
+
+
+@pytest.mark.parametrize("kind", BOUNDED)
+def test_bounded_numbers_keep_their_support_and_their_distribution(kind):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-2, 2, 8000)
+    t = (rng.logistic(x / 2) > 0).astype(int)
+    data = pd.DataFrame({"x": x, "t": t, "y": BOUNDED[kind](0.6 * x + 0.7 * t, rng)})
+    true = BOUNDED[kind](0.6 * rng.uniform(-2, 2, 50_000) + 0.7, rng)
+    model = cg.StructuralModel.fit("x -> {t y}; t -> y", data)
+    drawn, changed = model.sample(50_000, {"t": 1}).y, model.counterfactual(data, {"t": 1}).y
+    low, high = {"share": (0, 1), "rating": (1, 5), "loss": (-np.inf, 0)}.get(kind, (0, np.inf))
+    for found in (drawn, changed):
+        assert found.between(low, high).all()
+        assert (found % 1 == 0).all() == (kind in ("count", "rating"))
+        assert found.mean() == pytest.approx(true.mean(), abs=0.05 * true.std())
+        assert ks_2samp(found, true).statistic < 0.04
+    assert np.corrcoef(changed[t == 0], data.y[t == 0])[0, 1] > 0.8
+    shuffled = cg.StructuralModel.fit(model.graph, data.sample(frac=1, random_state=0))
+    pd.testing.assert_frame_equal(shuffled.sample(200), model.sample(200), atol=1e-5)
