@@ -200,7 +200,7 @@ class Effect(Printable, Result):
         parts: list[str | pd.DataFrame] = [
             self.sentence(),
             f"  {type(self.method).__name__}, target {self.target}: {se} {number(self.se)}, "
-            f"{p_is(self.p_value)}; {self.n:,} rows used, {self.n_dropped:,} dropped.",
+            f"{p_is(self.p_value)}; {self.fit.rows_in_words()}.",
             *(f"  {note}" for note in (*self.caveats, *self.notes)),
         ]
         if self.groups:

@@ -48,6 +48,10 @@ class Fit:
         """The number of the user's rows that were not."""
         return self.sample.n_given - self.n
 
+    def rows_in_words(self) -> str:
+        """How many rows the estimate rests on, as the printout says it."""
+        return f"{self.n:,} rows used, {self.n_dropped:,} dropped"
+
     @property
     def estimates(self) -> Estimates:
         """The values with their influence function."""
