@@ -32,6 +32,7 @@ from .identification import Panel as Panel
 from .identification import adjustment_sets as adjustment_sets
 from .identification import identify as identify
 from .io import File as File
+from .models import Auto as Auto
 from .models import Linear as Linear
 from .models import Logit as Logit
 from .models import Spline as Spline

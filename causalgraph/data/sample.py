@@ -254,6 +254,6 @@ def _idle(sample: Sample, names: list[str]) -> set[str]:
     sums, products = sample.sum(part)
     spread = products - np.outer(sums, sums) / sample.n
     varies = np.diag(spread) > 1e-12 * np.diag(products)
-    alike = spread**2 >= (1 - 1e-10) * np.outer(np.diag(spread), np.diag(spread))
+    alike = spread**2 >= (1 - 1e-13) * np.outer(np.diag(spread), np.diag(spread))
     repeats = np.tril(alike & varies, -1).any(axis=1)
     return {name for name, idle in zip(names, repeats | ~varies, strict=True) if idle}

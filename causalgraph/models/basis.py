@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from causalgraph.data.block import Array, Block, Floats
+from causalgraph.data.block import Array, Block, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError
 from causalgraph.models.design import Design
@@ -31,9 +31,9 @@ class Jump(NamedTuple):
 
 
 class Learned(NamedTuple):
-    """A feature that another model computes from the covariates, such as its prediction."""
+    """Features that are computed from the covariates, such as another model's predictions."""
 
-    name: str
+    names: tuple[str, ...]
     values: Callable[[Block], Floats]
 
 
@@ -55,6 +55,8 @@ class Basis:
     fences: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     centres_products: bool = True
     learned: tuple[Learned, ...] = ()
+    coders: Mapping[str, Callable[[Block], Ints]] = field(default_factory=dict)  # of some `wide`
+    ridge: Mapping[str, float] = field(default_factory=dict)  # the penalty on a main effect
 
     @staticmethod
     def of(terms: Sequence[Term], sample: Sample) -> Basis:
@@ -93,7 +95,20 @@ class Basis:
     def width(self) -> int:
         """The number of features, with the intercept."""
         bends = sum(len(knots) - 2 for knots in self.knots.values())
-        return 1 + len(self.features) + bends + len(self.learned) + sum(self.wide.values())
+        return 1 + len(self.features) + bends + len(self._learned_names) + sum(self.wide.values())
+
+    @property
+    def _learned_names(self) -> list[str]:
+        return [name for each in self.learned for name in each.names]
+
+    @cached_property
+    def penalty(self) -> Floats:
+        """The precision of each coefficient's normal prior; 0 where it has none."""
+        plain = [self.ridge.get(f[0][0], 0.0) * (len(f) == 1) for f in self.features]
+        wide = [
+            self.ridge.get(name, 0.0) for name, count in self.wide.items() for _ in range(count)
+        ]
+        return np.concatenate([[0], plain, np.zeros(self.width - 1 - len(plain + wide)), wide])
 
     def design(self, block: Block) -> Design:
         """The design matrix of a block."""
@@ -110,6 +125,8 @@ class Basis:
         def name_of(feature: Feature) -> str:
             if jump := self.jumps.get(feature[0]):
                 return f"{jump.column}[{'>' if jump.is_step else '='} {jump.value:g}]"
+            if feature[0][0] in self.coders:
+                return f"{feature[0][0]}[{feature[0][1]}]"
             return feature_name(feature, sample)
 
         bends = [
@@ -117,16 +134,16 @@ class Basis:
             for name, knots in self.knots.items()
             for i in range(len(knots) - 2)
         ]
-        levels = [feature for name in self.wide for feature in features_of((name,), sample)]
+        levels = [((name, code),) for name, count in self.wide.items() for code in range(count)]
         plain, wide = ([(name_of(f), f) for f in each] for each in (self.features, levels))
-        learned = [(each.name, ((each.name, 1),)) for each in self.learned]
+        learned = [(name, ((name, _FIRST_JUMP),)) for name in self._learned_names]
         return [("Intercept", ()), *plain, *bends, *learned, *wide]
 
     def describe(self) -> str:
         """The terms in words."""
         names = ["*".join(term) for term in self.terms]
         names = [f"spline({name})" if name in self.knots else name for name in names]
-        return ", ".join([*names, *(each.name for each in self.learned)]) or "a constant"
+        return ", ".join([*names, *self.coders, *self._learned_names]) or "a constant"
 
     def expansion(self, feature: Feature) -> Iterator[tuple[Feature, float]]:
         """A feature as a sum of multiples of features in the user's own, uncentred units."""
@@ -186,11 +203,12 @@ class Basis:
             np.matmul(mix, above, out=dense[at : at + len(mix)])
             at += len(mix)
         for each in self.learned:
-            dense[at] = each.values(block)
-            at += 1
+            dense[at : at + len(each.names)] = each.values(block)
+            at += len(each.names)
         wide = []
         for name, count in self.wide.items():
-            wide.append((slice(at, at + count), block.columns[name]))
+            codes = self.coders[name](block) if name in self.coders else block.columns[name]
+            wide.append((slice(at, at + count), codes))
             at += count
         return Design(dense, tuple(wide))
 

@@ -30,8 +30,8 @@ def require_model(model: object, role: str) -> None:
     if not (role == "propensity" and isinstance(model, str)):
         column = ", the name of a column of known scores" if role == "propensity" else ""
         raise MethodError(
-            f"{reprlib.repr(model)} cannot be the {role} model. Give cg.Spline(), cg.Logit(), "
-            f"cg.Linear(), cg.Stepwise(){column} or a scikit-learn estimator."
+            f"{reprlib.repr(model)} cannot be the {role} model. Give cg.Auto(), cg.Spline(), "
+            f"cg.Logit(), cg.Linear(), cg.Stepwise(){column} or a scikit-learn estimator."
         )
 
 
@@ -50,10 +50,12 @@ def fit_models(
     folds: int | None = None,
     seed: int = 0,
     held_at: tuple[str, Sequence[float]] | None = None,
+    score: Fitted | None = None,
 ) -> list[Fitted]:
     """A fit for each response, cross-fitted if the model is a learner or `folds` is given.
 
-    With `held_at`, a column and some values, the one response gives a fit for each value.
+    With `held_at`, a column and some values, the one response gives a fit for each value. An
+    "outcome" model that needs the propensity `score` fits its own if it is given none.
     """
     if isinstance(model, Model):
         responses = [replace(each, family=model.family(each.family, role)) for each in responses]
@@ -69,6 +71,8 @@ def fit_models(
     if not sample.covariates:
         model = Linear() if type(responses[0].family) is Family else Logit()
         folds = None
+    if role == "outcome" and isinstance(model, Model):
+        model = model.for_outcome(sample, score)
     fits: list[Fitted]
     if isinstance(model, Frozen) or (folds is None and isinstance(model, Model)):
         fits = [*model.fit(sample, responses, focus)]
@@ -92,9 +96,10 @@ def _cross_fitted(
 
     fits = list(zip(cross_fit(sample, fit, folds, seed), responses, strict=True))
     learned = [
-        Learned(f"the prediction of {response.name}", partial(_link, fit, response.family, i))
-        for fit, response in fits
-        for i in range(response.family.predictors)
+        Learned(
+            (f"the prediction of {r.name}",) * r.family.predictors, partial(_link, fit, r.family)
+        )
+        for fit, r in fits
     ]
     # A refit with another treatment needs a coefficient that can undo the learned effect.
     terms = [(name,) for name in sample.covariates if name == sample.treatment]
@@ -103,8 +108,8 @@ def _cross_fitted(
     return [replace(fit, response=r, terms=in_words(model), refit=refit) for fit, r in fits]
 
 
-def _link(fit: Fitted, family: Family, predictor: int, block: Block) -> Floats:
-    return family.link(fit.predict(block))[predictor]  # type: ignore[no-any-return]
+def _link(fit: Fitted, family: Family, block: Block) -> Floats:
+    return family.link(fit.predict(block))
 
 
 def in_words(model: AnyModel) -> str:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from causalgraph.data.sample import Sample
 from causalgraph.models.basis import Basis
 from causalgraph.models.families import Family
-from causalgraph.models.fitted import Response, Rows
+from causalgraph.models.fitted import Fitted, Response, Rows
 from causalgraph.models.glm import Glm
 from causalgraph.models.newton import PSEUDO_ROWS, REFIT_TOLERANCE, fit_glms
 from causalgraph.models.terms import features_of
@@ -25,6 +25,9 @@ class Model:
     """A way to choose terms for a generalised linear model."""
 
     is_flexible: ClassVar[bool] = False  # then its residuals are corrected for leverage
+    shares_arms: ClassVar[bool] = (
+        False  # it is best fitted on all arms, with the arm as a covariate
+    )
 
     def describe(self) -> str:
         """A phrase for a methods paragraph."""
@@ -36,6 +39,10 @@ class Model:
 
     def including(self, column: str) -> Self:
         """The same model with one more column, which the sample has among its covariates."""
+        return self
+
+    def for_outcome(self, sample: Sample, score: Fitted | None) -> Self:
+        """The same model, for an outcome whose treatment has this propensity score."""
         return self
 
     def draft(self, sample: Sample, responses: Sequence[Response], focus: Rows | None) -> list[Glm]:
@@ -80,6 +87,10 @@ class Frozen(Model):
     @property
     def is_flexible(self) -> bool:  # type: ignore[override]
         return not isinstance(self.source, Model) or self.source.is_flexible
+
+    @property
+    def shares_arms(self) -> bool:  # type: ignore[override]
+        return isinstance(self.source, Model) and self.source.shares_arms
 
     def describe(self) -> str:
         return f"a regression on {self.basis.describe()}"

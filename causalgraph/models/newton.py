@@ -103,6 +103,12 @@ class _Search:
 
     def advance(self, loss: float, gradient: Floats, hessian: Floats | None) -> None:
         at, best = self.at, self._best
+        if at.basis.ridge:  # on each class's distance from the mean of all, so none is special
+            mix = 2 * (np.eye(len(at.coef)) - 1 / (len(at.coef) + 1))
+            pull = (mix @ at.coef * at.basis.penalty).ravel()
+            loss, gradient = loss + pull @ at.coef.ravel() / 2, gradient - pull
+            if hessian is not None:
+                hessian = hessian + np.kron(mix, np.diag(at.basis.penalty))
         if not loss <= best.loss + 1e-12 * abs(best.loss):
             self.at, self.borrowed = replace(at, coef=(at.coef + best.coef) / 2), None
             if self._gain < min(1e4 * self.tolerance, 1e-3):  # rounding now hides what is left

@@ -1,0 +1,190 @@
+"""The default model: each covariate's line, and whatever other terms the data ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import numpy as np
+
+from causalgraph.data.block import Block, Floats
+from causalgraph.data.sample import Sample
+from causalgraph.models.basis import Basis, Learned
+from causalgraph.models.factors import Products, variables_of
+from causalgraph.models.families import Family, Logistic, classes
+from causalgraph.models.fitted import Fitted, Response, Rows
+from causalgraph.models.glm import Glm
+from causalgraph.models.model import Frozen, Model
+from causalgraph.models.newton import PSEUDO_ROWS, REFIT_TOLERANCE, fit_glms
+from causalgraph.models.search import Search, Selection
+from causalgraph.models.terms import read_terms
+
+# The ridge's prior has this many times the variance that the data suggest. That stops many
+# covariates from separating few rows, and leaves too little shrinkage to bias weights.
+_PRIOR_BREADTH = 4
+
+
+@dataclass(frozen=True)
+class Auto(Model):
+    """A logit or linear model that finds its own terms: the default of every method.
+
+    Every covariate enters linearly. Bends, steps, hinges and products of up to four of them are
+    added while each gains more than the best of its rivals would by chance, so small or smooth
+    data get a small model. An outcome model also holds the propensity score.
+
+    >>> cg.Auto()
+    Auto()
+    """
+
+    is_flexible: ClassVar[bool] = True
+    shares_arms: ClassVar[bool] = True
+
+    _score: Fitted | None = field(default=None, repr=False, compare=False, kw_only=True)
+
+    def describe(self) -> str:
+        return "a regression on adaptively chosen splines, steps and their products"
+
+    def for_outcome(self, sample: Sample, score: Fitted | None) -> Self:
+        others = tuple(name for name in sample.covariates if name != sample.treatment)
+        if score is None and sample.treatment and others:
+            family = classes(len(sample.arms)) if sample.arms else Family()
+            response = Response("the treatment", family, lambda block: block.t)
+            (score,) = Auto().fit(replace(sample.pilot, covariates=others), [response])
+        return replace(self, _score=score)
+
+    def fit(
+        self, sample: Sample, responses: Sequence[Response], focus: Rows | None = None
+    ) -> list[Glm]:
+        pilot = sample.pilot
+        block = pilot.whole("Auto")
+        variables = variables_of(sample, block)
+        base = Basis.of(read_terms(None, sample.informative), sample)
+        base = _with_ridge(base, pilot, responses)
+        chosen = Selection(variables)
+        for response in _one_at_a_time(responses):
+            found = Search(pilot, base, response, variables).run()
+            chosen.products |= found.products
+            chosen.categories |= found.categories
+        basis = _by_arm(chosen, base, sample, block)
+        if self._score is not None:
+            basis = replace(basis, learned=(*basis.learned, _score_terms(self._score, sample)))
+        fit = partial(fit_glms, pseudo_rows=PSEUDO_ROWS, corrects=True)
+        starts = None
+        if pilot.n < sample.n and isinstance(responses[0].family, Logistic):
+            starts = [each.coef for each in fit(pilot, basis, responses, tolerance=REFIT_TOLERANCE)]
+        fits = [_calibrated(each, pilot) for each in fit(sample, basis, responses, starts)]
+        refit = Frozen(self, basis, sample.covariates, tuple(fits))
+        return [replace(each, refit=refit) for each in fits]
+
+
+def _one_at_a_time(responses: Sequence[Response]) -> Iterator[Response]:
+    """The responses, with one of several classes replaced by each class against the rest."""
+    for response in responses:
+        if response.family.predictors == 1:
+            yield response
+            continue
+        for code in range(response.family.predictors + 1):
+            values = partial(_is_class, response, code)
+            yield replace(response, family=Logistic(), values=values)
+
+
+def _is_class(response: Response, code: int, block: Block) -> Floats:
+    return (response.values(block) == code).astype(float)  # type: ignore[no-any-return]
+
+
+def _with_ridge(base: Basis, pilot: Sample, responses: Sequence[Response]) -> Basis:
+    """The base with a weak normal prior on the covariates' coefficients, if classes are fitted."""
+    names = [name for (name,) in base.terms if name != pilot.treatment]
+    if not (names and all(isinstance(each.family, Logistic) for each in responses)):
+        return base
+    block = pilot.whole("Auto")
+
+    def spread(name: str) -> float:
+        values, weight = block.columns[name], block.w / block.w.sum()
+        if name in pilot.levels:
+            return float(1 - (np.bincount(values, weight) ** 2).sum())
+        return float(weight @ (values - weight @ values) ** 2)
+
+    ridge = {name: spread(name) * len(names) / _PRIOR_BREADTH for name in names}
+    basis = replace(base, ridge=ridge)
+    if pilot.n > 1000 * base.width:  # the prior hardly matters, so its scale is not estimated
+        return basis
+    options = {"pseudo_rows": PSEUDO_ROWS, "tolerance": REFIT_TOLERANCE}
+    fits = fit_glms(pilot, basis, list(_one_at_a_time(responses)), **options)  # type: ignore[arg-type]
+    variance = max(1, *(basis.design(block).times(fit.coef).var() for fit in fits))
+    return replace(base, ridge={name: value / variance for name, value in ridge.items()})
+
+
+def _by_arm(chosen: Selection, base: Basis, sample: Sample, block: Block) -> Basis:
+    """The basis, with a copy for each arm of every term that differs between arms.
+
+    A copy is held near the range that its arm has seen. A polynomial would otherwise give a far
+    row of one arm a wild prediction under another.
+    """
+    names = [variable.name for variable in chosen.variables]
+    arm = names.index(sample.treatment) if sample.arms and sample.treatment in names else -1
+    parts = {p: tuple(factor for factor in p if factor.variable != arm) for p in chosen.products}
+    varying = dict.fromkeys(part for product, part in parts.items() if part and part != product)
+    shared = {
+        p: cost for p, cost in chosen.products.items() if parts[p] and parts[p] not in varying
+    }
+    basis = replace(chosen, products=shared).added_to(base)
+    if not varying:
+        return basis
+    products, treatment = Products(chosen.variables, tuple(varying)), sample.treatment
+    values, arms = products(block), np.unique(block.columns[treatment])
+    seen = [values[:, block.columns[treatment] == each] for each in arms]
+    low, high = (
+        np.array([end(each, axis=1) for each in seen])[..., None] for end in (np.min, np.max)
+    )
+    low, high = low - (high - low) / 2, high + (high - low) / 2
+
+    def copies(block: Block) -> Floats:
+        is_in = block.columns[treatment] == arms[:, None, None]
+        return (products(block).clip(low, high) * is_in).reshape(-1, len(block))  # type: ignore[no-any-return]
+
+    labels = tuple(f"{n}*{treatment}[{sample.arms[a]}]" for a in arms for n in products.names)
+    return replace(basis, learned=(*basis.learned, Learned(labels, copies)))
+
+
+def _score_terms(score: Fitted, sample: Sample) -> Learned:
+    """The propensity score as terms, with a slope for each arm if the arm is a covariate.
+
+    The treatment less its score is uncorrelated with every function of the covariates, so a term
+    that the search missed then biases nothing to first order (Robins, Mark and Newey 1992).
+    """
+    treatment, arms = sample.treatment, np.arange(len(sample.arms))[:, None]
+    is_by_arm = len(arms) and treatment in sample.covariates
+
+    def values(block: Block) -> Floats:
+        predicted = score.predict(block)
+        if not is_by_arm:
+            return predicted - (0 if len(arms) else sample_centre)
+        chances = np.vstack([1 - predicted.sum(axis=0), predicted])
+        return np.vstack([predicted, chances * (block.columns[treatment] == arms)])
+
+    sample_centre = sample.centres.get(treatment, 0.0)
+    names = [f"P({treatment} = {arm})" for arm in sample.arms]
+    crossed = [f"{name}*{treatment}[{arm}]" for name, arm in zip(names, sample.arms, strict=True)]
+    return Learned((*(names[1:] or [f"E({treatment})"]), *crossed * bool(is_by_arm)), values)
+
+
+def _calibrated(fit: Glm, pilot: Sample) -> Glm:
+    """The fit, with the factor by which its held-out log odds are too spread out."""
+    from scipy.optimize import minimize_scalar
+
+    family = fit.response.family
+    if not (isinstance(family, Logistic) and fit.is_corrected):
+        return fit
+    block = pilot.whole("Auto")
+    y, weight = family.encode(fit.response.values(block)), fit.weight(block)
+    left_out, start = fit.left_out(block), family.start(fit.mean)[:, None]
+
+    def loss(slope: float) -> float:
+        eta = start + slope * (left_out - start)
+        return float(weight @ family.loss(eta, family.predict(eta), y))
+
+    slope = minimize_scalar(loss, bounds=(0, 1), method="bounded", options={"xatol": 1e-9}).x
+    return replace(fit, calibration=float(slope))
