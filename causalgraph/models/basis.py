@@ -18,7 +18,7 @@ from causalgraph.models.design import Design
 from causalgraph.models.terms import NUMBER, Factor, Feature, Term, feature_name, features_of
 
 MOST_FEATURES = 3000
-MOST_DENSE_LEVELS = 12
+MOST_DENSE_LEVELS = 32  # above this, sums by code are quicker than indicators
 _FIRST_JUMP = -1000  # codes below NUMBER tell a column's bends and jumps apart
 
 

@@ -106,7 +106,7 @@ class _Search:
         if at.basis.ridge:  # on each class's distance from the mean of all, so none is special
             mix = 2 * (np.eye(len(at.coef)) - 1 / (len(at.coef) + 1))
             pull = (mix @ at.coef * at.basis.penalty).ravel()
-            loss, gradient = loss + pull @ at.coef.ravel() / 2, gradient - pull
+            loss, gradient = loss + float(pull @ at.coef.ravel()) / 2, gradient - pull
             if hessian is not None:
                 hessian = hessian + np.kron(mix, np.diag(at.basis.penalty))
         if not loss <= best.loss + 1e-12 * abs(best.loss):

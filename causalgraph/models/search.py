@@ -19,7 +19,7 @@ from itertools import product as combinations
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, Floats, Ints
+from causalgraph.data.block import Array, Block, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.models.basis import MOST_FEATURES, Basis, Learned
 from causalgraph.models.factors import (
@@ -85,7 +85,7 @@ class Search:
             names.index(sample.treatment) if sample.arms and sample.treatment in names else -1
         )
         self.is_by_cluster = sample.treatment in sample.by_cluster
-        self._sorted: dict[int, tuple[Ints, Ints, Floats]] = {}
+        self._sorted: dict[int, tuple[Array, Array, Floats]] = {}
 
     def run(self) -> Selection:
         """Add and drop terms until none is worth its cost."""
@@ -127,7 +127,7 @@ class Search:
     def _lines(self) -> dict[int, Product]:
         """The base's main effects as products, by their place among its features."""
         place = {variable.name: at for at, variable in enumerate(self.variables)}
-        lines = {}
+        lines: dict[int, Product] = {}
         for at, (_, feature) in enumerate(self.base.layout(self.sample)):
             if len(feature) != 1 or feature[0][0] not in place or feature[0][1] < -1:
                 continue
@@ -261,7 +261,7 @@ class Search:
         return product[0].variable in self.chosen.categories or unflipped in self._lines.values()
 
     def _add_category(self, fit: Glm, noise: _Residuals) -> bool:
-        """Give a variable a coefficient for each value, if that beats the terms that it has.
+        """Give a variable a coefficient for each value, if that beats the steps that it has.
 
         That is so for numbers that are only labels, such as a school's. It takes a chi-squared
         test at the level of 1% over all variables.
@@ -276,8 +276,9 @@ class Search:
                 continue
             codes, distinct = pd.factorize(self.values[at])
             if 3 < len(distinct) <= most:
-                saved = sum(cost for each, cost in products.items() if _is_only_of(each, at))
-                bar = chdtri(len(distinct) - 1, 0.01 / len(self.variables))
+                steps = (p for p in products if _is_only_of(p, at) and p[-1].shape is Shape.STEP)
+                saved = sum(products[step] for step in steps)
+                bar = float(chdtri(len(distinct) - 1, 0.01 / len(self.variables)))
                 if (gain := noise.between(codes, self.is_by_cluster) + saved - bar) > best:
                     best, winner = gain, at
         if winner < 0:
@@ -338,7 +339,7 @@ class _Residuals:
         if self.cluster is not None and self.correlation:
             sums = np.array([np.bincount(self.cluster, row) for row in values * self.variance**0.5])
             variance += self.correlation * np.maximum(np.vecdot(sums, sums) - modelled, 0)
-        return np.maximum(variance / size / self.dispersion, 1)  # type: ignore[no-any-return]
+        return np.maximum(variance / size / self.dispersion, 1)
 
     def between(self, codes: Ints, by_cluster: bool) -> float:
         """The chi-squared statistic of the residuals' sums within codes."""
@@ -353,11 +354,12 @@ class _Residuals:
 class _Screen:
     """Every factor's rough gain under every parent, from histograms over the variables' bins."""
 
-    def __init__(self, variables: Sequence[Variable], values: Sequence[Floats]) -> None:
+    def __init__(self, variables: Sequence[Variable], values: Sequence[Array]) -> None:
         from scipy import sparse
 
         self.factors: list[Factor] = []
-        bins, middles, tables, starts, costs, lines = [], [], [], [0], [], []
+        middles: list[Floats] = []
+        bins, tables, starts, costs, lines = [], [], [0], [], []
         for at, (variable, column) in enumerate(zip(variables, values, strict=True)):
             if variable.is_category:
                 codes, middle = column, np.arange(len(variable.labels), dtype=float)
@@ -388,7 +390,7 @@ class _Screen:
         self._lines, self._middles = np.array(lines), np.concatenate(middles)[:, None]
         self._table = sparse.block_diag(tables, "csr")  # factors by bins
         self._squares = self._table.power(2)
-        places, count = np.array(bins).T.ravel(), len(values[0])
+        places, count = np.array(bins, int).T.ravel(), len(values[0])
         self._bins = sparse.csc_array(
             (np.ones(len(places)), places, np.arange(count + 1) * len(bins)),
             shape=(len(self._middles), count),

@@ -23,6 +23,7 @@ from causalgraph.models.newton import fit_glms
 from causalgraph.models.terms import Term, as_names, features_of, read_terms
 
 MOST_CANDIDATES = 1000
+_MOST_LEVELS = 12  # of a category that enters products
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Stepwise(Model):
         )
         fits = _grow(sample, fits, read_terms(None, sample.informative), self.linear)
         basis = fits[0].basis
-        columns = sorted(t[0] for t in basis.terms if len(t) == 1 and t[0] not in basis.wide)
+        mains = (term[0] for term in basis.terms if len(term) == 1)
+        columns = sorted(name for name in mains if len(sample.levels.get(name, ())) <= _MOST_LEVELS)
         return _grow(sample, fits, list(combinations_with_replacement(columns, 2)), self.quadratic)
 
 
