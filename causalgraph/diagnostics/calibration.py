@@ -57,7 +57,7 @@ def calibration_caveats(sample: Sample, score: Fitted) -> tuple[Caveat, ...]:
         return ()
     text = (
         "The scores are badly calibrated, so weights made from them mislead; a smoother model, "
-        "such as Spline, would do better. The calibration table:\n"
+        "such as Auto, would do better. The calibration table:\n"
     )
     return (Caveat(text + pd.DataFrame(table).round(3).to_string(), "calibration"),)
 

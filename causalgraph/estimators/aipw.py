@@ -22,7 +22,7 @@ from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Scored, Task, Trim, inverse_weights, score_stage, scored
 from causalgraph.inference.stacking import FirstStage, Parts
-from causalgraph.models import Spline
+from causalgraph.models import Auto
 from causalgraph.models.families import Family, Logistic
 from causalgraph.models.fitted import Fitted, Response, Rows
 from causalgraph.models.fitting import AnyModel, fit_models, in_words, is_flexible
@@ -44,8 +44,8 @@ class DoublyRobust(AdjustingMethod):
     targets: ClassVar[tuple[str, ...]] = ("ate", "att", "atc", "ato")
     takes_doses: ClassVar[bool] = True
 
-    propensity: AnyModel = Spline()  # noqa: RUF009
-    outcome: AnyModel = Spline()  # noqa: RUF009
+    propensity: AnyModel = Auto()  # noqa: RUF009
+    outcome: AnyModel = Auto()  # noqa: RUF009
     trim: Trim = None
     folds: int | None = None
 
@@ -66,14 +66,19 @@ class DoublyRobust(AdjustingMethod):
 
     def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
         found = scored(sample, self.propensity, task, self.trim, self.folds)
-        outcomes = fit_outcomes(found.sample, self.outcome, task, folds=self.folds)
+        outcomes = fit_outcomes(
+            found.sample, self.outcome, task, folds=self.folds, score=found.score
+        )
+
+        is_orthogonal = is_flexible(self.outcome)
+        most = _largest_weight(found.sample, task) if is_orthogonal else np.inf
 
         def within(rows: Rows) -> ArmFit:
             # AIPW is orthogonal to its nuisance models, so a subgroup may take them as known.
             subgroup = replace(found, sample=found.sample.where(rows))
-            return replace(weighted(subgroup, task, outcomes), first_stages=())
+            return replace(weighted(subgroup, task, outcomes, most=most), first_stages=())
 
-        fit = weighted(found, task, outcomes, is_orthogonal=is_flexible(self.outcome))
+        fit = weighted(found, task, outcomes, is_orthogonal=is_orthogonal, most=most)
         return replace(fit, subgroup=within)
 
     def fit_doses(self, sample: Sample, task: Task) -> AdjustedFit:
@@ -95,7 +100,7 @@ class Weighting(AdjustingMethod):
 
     targets: ClassVar[tuple[str, ...]] = ("ate", "att", "atc", "ato")
 
-    propensity: AnyModel = Spline()  # noqa: RUF009
+    propensity: AnyModel = Auto()  # noqa: RUF009
     trim: Trim = None
 
     def describe(self) -> str:
@@ -122,15 +127,35 @@ def _weights_in_words(propensity: AnyModel, target: Target) -> str:
     )
 
 
+def _largest_weight(sample: Sample, task: Task) -> float:
+    """The cap that lets no row stand for over 1/sqrt(m) of the target, with m rows in an arm.
+
+    It bounds the variance from a score that extrapolates, and its bias vanishes as m grows
+    (Ionides 2008). The outcome model answers for the weight that is cut.
+    """
+    share = 1.0 if task.target.arm is None else sample.shares[task.target.arm]
+    return float(share * sample.n / np.sqrt(max(sample.counts[: task.arms].min(), 1)))
+
+
 def weighted(
-    found: Scored, task: Task, outcomes: Mapping[int, Fitted], *, is_orthogonal: bool = False
+    found: Scored,
+    task: Task,
+    outcomes: Mapping[int, Fitted],
+    *,
+    is_orthogonal: bool = False,
+    most: float = np.inf,
 ) -> ArmFit:
     """AIPW with a propensity score's weights; IPW if there are no outcome models.
 
     It `is_orthogonal` to the score if the outcome models are flexible enough to be taken as right.
+    No weight exceeds `most`.
     """
     score, target = found.score, task.target
-    fit = aipw(found.sample, task, outcomes, partial(inverse_weights, score, target), score)
+
+    def reweight(block: Block) -> Floats:
+        return np.minimum(inverse_weights(score, target, block), most)
+
+    fit = aipw(found.sample, task, outcomes, reweight, score)
     if not is_orthogonal or len(target.tilted) > 1:
         stage = score_stage(score, target, is_orthogonal=is_orthogonal)
         fit = replace(fit, first_stages=(*fit.first_stages, stage))
@@ -192,15 +217,23 @@ def aipw(
 
 
 def fit_outcomes(
-    sample: Sample, model: AnyModel, task: Task, *, folds: int | None = None, pooled: bool = False
+    sample: Sample,
+    model: AnyModel,
+    task: Task,
+    *,
+    folds: int | None = None,
+    pooled: bool = False,
+    score: Fitted | None = None,
 ) -> dict[int, Fitted]:
     """An outcome model for each arm that needs one. An arm that is itself the target does not.
 
-    A `pooled` model needs a sample `with_treatment`.
+    A `pooled` model needs a sample `with_treatment`. A model that `shares_arms` is always pooled.
     """
     family = Logistic() if sample.is_binary else Family()
     arms = list(range(task.arms)) if pooled else task.adjusted_arms(sample)
     held_at = None
+    if not pooled and isinstance(model, Model) and model.shares_arms and sample.covariates:
+        sample, pooled = sample.with_treatment(), True
     if pooled:
         model = model.including(sample.treatment) if isinstance(model, Model) else model
         responses = [
@@ -219,6 +252,7 @@ def fit_outcomes(
         folds=folds,
         seed=task.seed,
         held_at=held_at,
+        score=score,
     )
     for fit in fits:
         if isinstance(fit, Glm):
@@ -237,12 +271,12 @@ def outcome_in_arm(sample: Sample, arm: int, family: Family) -> Response:
 
 
 def with_outcome_models(fit: ArmFit) -> ArmFit | None:
-    """AIPW with a fit's own weights and `Spline` outcome models, which removes what bends leave."""
+    """AIPW with a fit's own weights and `Auto` outcome models, which removes what bends leave."""
     sample, weights = fit.sample, fit.weights
     if weights is None or not sample.informative:
         return None
     try:
-        outcomes = fit_outcomes(sample, Spline(), fit.task)
+        outcomes = fit_outcomes(sample, Auto(), fit.task)
     except MethodError:  # too few rows to tell
         return None
     return aipw(sample, fit.task, outcomes, lambda b: weights(b) / np.maximum(b.w * b.r, 1e-300))

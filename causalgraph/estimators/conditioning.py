@@ -20,7 +20,7 @@ from causalgraph.estimators.adjustment import AdjustingMethod
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task
 from causalgraph.inference.stacking import Parts
-from causalgraph.models import Spline
+from causalgraph.models import Auto
 from causalgraph.models.fitted import Given
 from causalgraph.values import FrozenDict
 
@@ -107,7 +107,7 @@ class Conditioning(AdjustingMethod):
             weights=lambda block: weights(block).sum(axis=0),
             score=Given(lambda block: chances[:, place(block)]),
             # Within a bin the groups can still part, which the cells' own shares would not show.
-            gauge=Spline() if cells.edges else None,
+            gauge=Auto() if cells.edges else None,
         )
 
     def _edges(self, sample: Sample) -> dict[str, Floats]:

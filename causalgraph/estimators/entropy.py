@@ -16,7 +16,7 @@ from causalgraph.estimators.adjustment import NORMAL_ROWS, AdjustingMethod
 from causalgraph.estimators.aipw import aipw, outcome_in_arm, with_outcome_models
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task
-from causalgraph.models import Logit, Spline
+from causalgraph.models import Auto, Logit
 from causalgraph.models.basis import Basis
 from causalgraph.models.families import Family, Tilt
 from causalgraph.models.fitted import Response
@@ -74,7 +74,7 @@ class EntropyBalancing(AdjustingMethod):
             aipw(sample, task, dict(zip(arms, fits, strict=True)), reweight),
             first_stages=(),
             nuisance={},
-            gauge=Spline() if self.terms is None else Logit(self.terms),
+            gauge=Auto() if self.terms is None else Logit(self.terms),
         )
         if self.terms is not None:
             return fit

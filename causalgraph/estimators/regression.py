@@ -14,7 +14,7 @@ from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
 from causalgraph.estimators.aipw import aipw, fit_outcomes, weighted
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task, gauge_for, scored
-from causalgraph.models import Spline
+from causalgraph.models import Auto
 from causalgraph.models.families import Family
 from causalgraph.models.fitted import Fitted, HeldAt
 from causalgraph.models.fitting import AnyModel, in_words
@@ -35,7 +35,7 @@ class Regression(AdjustingMethod):
 
     takes_doses: ClassVar[bool] = True
 
-    outcome: AnyModel = Spline()  # noqa: RUF009
+    outcome: AnyModel = Auto()  # noqa: RUF009
     pooled: bool = False
 
     def describe(self) -> str:
@@ -58,7 +58,7 @@ class Regression(AdjustingMethod):
             return replace(fit, implied=lambda: _implied(sample, task, outcomes))
         # A learner has no estimating equation, and its smoothing biases the average. AIPW with the
         # same predictions gives the influence function, and shows the bias.
-        robust = weighted(scored(sample, Spline(), task), task, outcomes, is_orthogonal=True)
+        robust = weighted(scored(sample, Auto(), task), task, outcomes, is_orthogonal=True)
         return replace(robust, values=fit.values, weights=None, debiased=lambda: robust)
 
     def fit_doses(self, sample: Sample, task: Task) -> AdjustedFit:

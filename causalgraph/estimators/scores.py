@@ -19,7 +19,7 @@ from causalgraph.diagnostics.positivity import support_of
 from causalgraph.diagnostics.targets import Target, chances, in_arm
 from causalgraph.errors import Caveat, DataError, MethodError, OverlapError
 from causalgraph.inference.stacking import FirstStage, Parts
-from causalgraph.models import Logit, Spline
+from causalgraph.models import Auto, Logit
 from causalgraph.models.fitted import Fitted, Given
 from causalgraph.models.fitting import AnyModel, fit_models
 from causalgraph.models.model import Model
@@ -121,7 +121,7 @@ def no_overlap(sample: Sample, score: Fitted, task: Task, why: str) -> OverlapEr
 
 def gauge_for(model: AnyModel) -> Model:
     """The score that judges positivity for a method without one, on any terms it was given."""
-    return Logit(model.terms) if isinstance(model, Plain) else Spline()
+    return Logit(model.terms) if isinstance(model, Plain) else Auto()
 
 
 def inverse_weights(score: Fitted, target: Target, block: Block) -> Floats:

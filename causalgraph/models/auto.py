@@ -34,7 +34,7 @@ class Auto(Model):
     added while each gains more than the best of its rivals would by chance, so small or smooth
     data get a small model. An outcome model also holds the propensity score.
 
-    >>> cg.Auto()
+    >>> cg.DoublyRobust().outcome
     Auto()
     """
 
@@ -48,7 +48,7 @@ class Auto(Model):
 
     def for_outcome(self, sample: Sample, score: Fitted | None) -> Self:
         others = tuple(name for name in sample.covariates if name != sample.treatment)
-        if score is None and sample.treatment and others:
+        if not isinstance(score, Glm) and sample.treatment and others:
             family = classes(len(sample.arms)) if sample.arms else Family()
             response = Response("the treatment", family, lambda block: block.t)
             (score,) = Auto().fit(replace(sample.pilot, covariates=others), [response])
@@ -74,7 +74,7 @@ class Auto(Model):
         starts = None
         if pilot.n < sample.n and isinstance(responses[0].family, Logistic):
             starts = [each.coef for each in fit(pilot, basis, responses, tolerance=REFIT_TOLERANCE)]
-        fits = [_calibrated(each, pilot) for each in fit(sample, basis, responses, starts)]
+        fits = fit(sample, basis, responses, starts)
         refit = Frozen(self, basis, sample.covariates, tuple(fits))
         return [replace(each, refit=refit) for each in fits]
 
@@ -169,22 +169,3 @@ def _score_terms(score: Fitted, sample: Sample) -> Learned:
     names = [f"P({treatment} = {arm})" for arm in sample.arms]
     crossed = [f"{name}*{treatment}[{arm}]" for name, arm in zip(names, sample.arms, strict=True)]
     return Learned((*(names[1:] or [f"E({treatment})"]), *crossed * bool(is_by_arm)), values)
-
-
-def _calibrated(fit: Glm, pilot: Sample) -> Glm:
-    """The fit, with the factor by which its held-out log odds are too spread out."""
-    from scipy.optimize import minimize_scalar
-
-    family = fit.response.family
-    if not (isinstance(family, Logistic) and fit.is_corrected):
-        return fit
-    block = pilot.whole("Auto")
-    y, weight = family.encode(fit.response.values(block)), fit.weight(block)
-    left_out, start = fit.left_out(block), family.start(fit.mean)[:, None]
-
-    def loss(slope: float) -> float:
-        eta = start + slope * (left_out - start)
-        return float(weight @ family.loss(eta, family.predict(eta), y))
-
-    slope = minimize_scalar(loss, bounds=(0, 1), method="bounded", options={"xatol": 1e-9}).x
-    return replace(fit, calibration=float(slope))

@@ -41,7 +41,6 @@ class Glm(Fitted):
     inverse: Floats = field(default_factory=lambda: np.empty((0, 0)))
     rank: int = 0
     is_separated: bool = False  # its minimum is at infinity, so it is no start for another fit
-    calibration: float = 1.0  # the slope that `held_out` puts on the linear predictors
     refit: Any = None  # what `frozen` gives
 
     def predict(self, block: Block) -> Floats:
@@ -66,21 +65,20 @@ class Glm(Fitted):
         return of
 
     def leverage(self, block: Block) -> Floats:
-        return self._hat(block) if self.is_corrected else super().leverage(block)
+        return self._hat(block) if self._is_corrected else super().leverage(block)
 
     def _hat(self, block: Block) -> Floats:
         hat = (self._reach(block) * self.curvature(block)).sum(axis=0)
         return np.minimum(hat, _MOST_LEVERAGE)  # type: ignore[no-any-return]
 
-    def left_out(self, block: Block) -> Floats:
-        """Each row's linear predictors without that row, by one Newton step (Pregibon 1981)."""
-        moved = self._reach(block) * self.residual(block) / (1 - self._hat(block))
-        return self.basis.design(block).times(self.coef) - moved
-
     def held_out(self) -> Fitted:
-        family = self.response.family
-        start = (1 - self.calibration) * family.start(self.mean)[:, None]
-        return Given(lambda block: family.predict(start + self.calibration * self.left_out(block)))
+        """The one-step approximation to leaving each row out (Pregibon 1981)."""
+
+        def left_out(block: Block) -> Floats:
+            moved = self._reach(block) * self.residual(block) / (1 - self._hat(block))
+            return self.response.family.predict(self.basis.design(block).times(self.coef) - moved)
+
+        return Given(left_out)
 
     def frozen(self) -> Any:
         return self.refit
@@ -89,14 +87,14 @@ class Glm(Fitted):
         return summarise(self, self.response, self.basis.describe(), sample)
 
     def self_influence(self, block: Block, derivative: Callable[[], Floats]) -> Floats | float:
-        if not self.is_corrected:
+        if not self._is_corrected:
             return 0.0
         pulled = self.response.family.pull(self.predict(block), derivative())
         moved = self._reach(block) * self.residual(block) * self.inflation(block)
         return (pulled * moved).sum(axis=1)  # type: ignore[no-any-return]
 
     @property
-    def is_corrected(self) -> bool:
+    def _is_corrected(self) -> bool:
         """Whether the rows are few enough for their leverage to be corrected for."""
         return (
             self.corrects

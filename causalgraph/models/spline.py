@@ -29,13 +29,13 @@ _MOST_ROUNDS = 4
 
 @dataclass(frozen=True)
 class Spline(Model):
-    """A logit or linear model that follows bends and interactions: the default of every method.
+    """A logit or linear model that follows bends and interactions.
 
     Each number column gets a restricted cubic spline with up to five knots, fewer in a small
     sample, and an indicator for a value that many rows share, such as zero. Squares, products
     and steps are added while they lower the BIC.
 
-    >>> cg.DoublyRobust().outcome
+    >>> cg.DoublyRobust(outcome=cg.Spline()).outcome
     Spline()
     """
 

@@ -18,7 +18,7 @@ from causalgraph.display.text import number
 from causalgraph.errors import MethodError
 from causalgraph.estimators.dose_response import DoseResponse
 from causalgraph.estimators.effect import Effect, effect_table
-from causalgraph.models import Spline
+from causalgraph.models import Auto, Spline
 from causalgraph.refutation.sensitivity import Sensitivity
 from causalgraph.refutation.verdict import CAUTION, Verdicts
 from causalgraph.reporting.figures import as_svg
@@ -112,7 +112,7 @@ def _if_any(diagnostic: Callable[[], object]) -> object:
 
 def _score(effect: Any) -> list[str | pd.DataFrame]:
     """The score's coefficients or calibration. A spline's would tell a reader nothing."""
-    if isinstance(getattr(effect.method, "propensity", None), Spline):
+    if isinstance(getattr(effect.method, "propensity", None), Auto | Spline):
         return []
     score = getattr(effect, "propensity", None)
     return [] if score is None else score.sections()

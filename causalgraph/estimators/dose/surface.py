@@ -10,7 +10,7 @@ import numpy as np
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.estimators.dose.curve import at_doses, choose_curve, spline_basis
-from causalgraph.models import Spline
+from causalgraph.models import Auto, Spline
 from causalgraph.models.crossfit import DEFAULT_FOLDS, cross_fit, fit_learner
 from causalgraph.models.design import Design
 from causalgraph.models.families import Family, Logistic
@@ -36,7 +36,7 @@ def fit_surface(
     name, family = sample.treatment, Logistic() if sample.is_binary else Family()
     response = Response("the outcome", family, lambda block: block.y, lambda block: block.r > 0)
     if isinstance(model, Model):
-        model = _DoseSpline() if model == Spline() else model.including(name)
+        model = _DoseSpline() if model in (Auto(), Spline()) else model.including(name)
     own_doses = sample.pilot.gather(lambda block: block.t)
 
     def fit(rows: Sample) -> list[Fitted]:
@@ -51,6 +51,8 @@ def fit_surface(
         own.require_spare_rows("Give it fewer terms.")
         if doses is None:
             return [own, _Slope(own, name, _SMOOTH_STEP * own_doses.std())]
+        if own.basis.learned:
+            return [own, _Stacked([HeldAt(own, name, dose) for dose in doses])]
         return [own, _AtDoses.of(own, rows, doses, max(own_doses.max(), 0) + own_doses.std())]
 
     is_direct = isinstance(model, Model) and folds is None
@@ -97,6 +99,19 @@ class _Slope(Fitted):
             (self, "sides"),
             lambda: [block.with_column(self.column, doses + s) for s in (-self.step, self.step)],
         )
+
+
+@dataclass(frozen=True, eq=False)
+class _Stacked(Fitted):
+    """Any fit's predictions at each of several doses."""
+
+    fits: Sequence[Fitted]
+
+    def predict(self, block: Block) -> Floats:
+        return np.vstack([fit.predict(block) for fit in self.fits])
+
+    def slope(self, block: Block, derivative: Floats) -> Floats:
+        return np.vstack([fit.slope(block, derivative) for fit in self.fits])
 
 
 @dataclass(frozen=True, eq=False)

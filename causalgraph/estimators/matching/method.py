@@ -20,7 +20,7 @@ from causalgraph.estimators.matching.options import MatchingOptions
 from causalgraph.estimators.matching.result import Matched
 from causalgraph.estimators.matching.space import Pool, Space, covariate_space, score_space
 from causalgraph.estimators.scores import Task, fit_score, gauge_for, scored
-from causalgraph.models import Spline
+from causalgraph.models import Auto
 from causalgraph.models.fitted import Fitted
 
 
@@ -45,7 +45,7 @@ class Matching(MatchingOptions):
     def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
         self._require_sense(sample, task)
         if (model := self.score_model()) is None:
-            fit = replace(self._match(sample, task, None), gauge=Spline(), eligible=sample)
+            fit = replace(self._match(sample, task, None), gauge=Auto(), eligible=sample)
         else:
             found = scored(sample, model, task)
             fit = self._match(found.sample, task, found.score).scored(found)

@@ -11,7 +11,7 @@ import numpy as np
 
 from causalgraph.errors import MethodError, listing, require_choice, require_whole
 from causalgraph.estimators.adjustment import AdjustingMethod
-from causalgraph.models import Spline
+from causalgraph.models import Auto
 from causalgraph.models.fitting import AnyModel, in_words
 from causalgraph.models.terms import as_names
 from causalgraph.values import FrozenDict
@@ -31,7 +31,7 @@ class MatchingOptions(AdjustingMethod):
     caliper: float | Mapping[str, float] | None = None
     exact: Sequence[str] = ()
     bias_correction: bool = True
-    propensity: AnyModel = Spline()  # noqa: RUF009
+    propensity: AnyModel = Auto()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,7 +60,7 @@ class MatchingOptions(AdjustingMethod):
     def score_model(self) -> AnyModel:
         """The model that gives distances or the greedy order, or that the user gave for overlap."""
         is_needed = self.is_on_score or not (self.replace or self.optimal)
-        return self.propensity if is_needed or self.propensity != Spline() else None
+        return self.propensity if is_needed or self.propensity != Auto() else None
 
     def describe(self) -> str:
         distance = {

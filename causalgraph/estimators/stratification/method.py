@@ -21,7 +21,7 @@ from causalgraph.estimators.scores import Task, Trim, no_overlap, score_stage, s
 from causalgraph.estimators.stratification.cuts import cut_points
 from causalgraph.estimators.stratification.lines import ARM, Lines, Strata
 from causalgraph.inference.stacking import Parts
-from causalgraph.models import Spline
+from causalgraph.models import Auto
 from causalgraph.models.basis import Basis
 from causalgraph.models.fitting import AnyModel, in_words
 from causalgraph.models.terms import features_of
@@ -45,7 +45,7 @@ class Stratification(AdjustingMethod):
 
     strata: int | Literal["auto", "adaptive"] = "auto"
     adjust: bool = True
-    propensity: AnyModel = Spline()  # noqa: RUF009
+    propensity: AnyModel = Auto()  # noqa: RUF009
     trim: Trim = None
 
     def __post_init__(self) -> None:
