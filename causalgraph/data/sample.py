@@ -193,10 +193,11 @@ class Sample:
 
     @cached_property
     def informative(self) -> tuple[str, ...]:
-        """The covariates, less number columns that are constant or a multiple of another."""
+        """The covariates, less columns that are constant or a multiple of another."""
         idle = _idle(self.pilot, [name for name in self.covariates if name not in self.levels])
         if idle and self.pilot is not self:
             idle = _idle(self, [name for name in self.covariates if name not in self.levels])
+        idle |= {name for name, labels in self.levels.items() if len(labels) == 1}
         return tuple(name for name in self.covariates if name not in idle)
 
     @cached_property

@@ -16,7 +16,7 @@ from causalgraph.models.factors import Products, variables_of
 from causalgraph.models.families import Family, Logistic, classes
 from causalgraph.models.fitted import Fitted, Response, Rows
 from causalgraph.models.glm import Glm
-from causalgraph.models.model import Frozen, Model
+from causalgraph.models.model import Frozen, Model, steadying
 from causalgraph.models.newton import PSEUDO_ROWS, REFIT_TOLERANCE, fit_glms
 from causalgraph.models.search import Search, Selection
 from causalgraph.models.terms import read_terms
@@ -24,6 +24,9 @@ from causalgraph.models.terms import read_terms
 # The ridge's prior has this many times the variance that the data suggest. That stops many
 # covariates from separating few rows, and leaves too little shrinkage to bias weights.
 _PRIOR_BREADTH = 4
+_EVENTS_PER_VARIABLE = (
+    10  # with as many, maximum likelihood needs no prior (Peduzzi and others 1996)
+)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,9 @@ class Auto(Model):
         basis = _by_arm(chosen, base, sample, block)
         if self._score is not None:
             basis = replace(basis, learned=(*basis.learned, _score_terms(self._score, sample)))
-        fit = partial(fit_glms, pseudo_rows=PSEUDO_ROWS, corrects=True)
+        # Chosen terms often set one class apart. Without any, a table's cells stay exact.
+        pseudo_rows = PSEUDO_ROWS if chosen.products or chosen.categories else steadying(sample)
+        fit = partial(fit_glms, pseudo_rows=pseudo_rows, corrects=True)
         starts = None
         if pilot.n < sample.n and isinstance(responses[0].family, Logistic):
             starts = [each.coef for each in fit(pilot, basis, responses, tolerance=REFIT_TOLERANCE)]
@@ -95,11 +100,17 @@ def _is_class(response: Response, code: int, block: Block) -> Floats:
 
 
 def _with_ridge(base: Basis, pilot: Sample, responses: Sequence[Response]) -> Basis:
-    """The base with a weak normal prior on the covariates' coefficients, if classes are fitted."""
+    """The base with a weak normal prior on the covariates' coefficients, if a class is scarce."""
     names = [name for (name,) in base.terms if name != pilot.treatment]
     if not (names and all(isinstance(each.family, Logistic) for each in responses)):
         return base
-    block = pilot.whole("Auto")
+    block, binary = pilot.whole("Auto"), list(_one_at_a_time(responses))
+    taken = [each.values(block)[each.weight_in_fit(block) > 0] for each in binary]
+    scarcest = min(min(values.sum(), (1 - values).sum()) for values in taken)
+    if scarcest >= _EVENTS_PER_VARIABLE * (
+        base.width - 1 - sum(n in pilot.levels for (n,) in base.terms)
+    ):
+        return base
 
     def spread(name: str) -> float:
         values, weight = block.columns[name], block.w / block.w.sum()
@@ -109,10 +120,7 @@ def _with_ridge(base: Basis, pilot: Sample, responses: Sequence[Response]) -> Ba
 
     ridge = {name: spread(name) * len(names) / _PRIOR_BREADTH for name in names}
     basis = replace(base, ridge=ridge)
-    if pilot.n > 1000 * base.width:  # the prior hardly matters, so its scale is not estimated
-        return basis
-    options = {"pseudo_rows": PSEUDO_ROWS, "tolerance": REFIT_TOLERANCE}
-    fits = fit_glms(pilot, basis, list(_one_at_a_time(responses)), **options)  # type: ignore[arg-type]
+    fits = fit_glms(pilot, basis, binary, pseudo_rows=PSEUDO_ROWS, tolerance=REFIT_TOLERANCE)
     variance = max(1, *(basis.design(block).times(fit.coef).var() for fit in fits))
     return replace(base, ridge={name: value / variance for name, value in ridge.items()})
 

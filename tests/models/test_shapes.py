@@ -49,10 +49,12 @@ def test_jumps_are_named_in_the_coefficient_table():
         assert name in cg.propensity(ESTIMAND, data, cg.Spline()).coef
 
 
-def test_a_far_value_is_named_and_widens_the_interval(data):
+def test_a_far_value_does_not_hide_a_column(data):
+    clean = cg.estimate(ESTIMAND, data)
     data.loc[7, "a"] = 9999
+    assert cg.estimate(ESTIMAND, data).value == pytest.approx(clean.value, abs=clean.se / 2)
     with pytest.warns(cg.CausalGraphWarning, match="Row 7 has a = 9999"):
-        effect = cg.estimate(ESTIMAND, data)
+        effect = cg.estimate(ESTIMAND, data, cg.DoublyRobust(cg.Spline(), cg.Spline()))
     assert effect.ci[0] < 1 < effect.ci[1]
 
 

@@ -17,7 +17,7 @@ from causalgraph.estimators.dose.effect import DoseFit
 from causalgraph.estimators.dose.surface import fit_surface
 from causalgraph.estimators.scores import Task
 from causalgraph.inference.stacking import FirstStage, Parts
-from causalgraph.models import Linear, Spline
+from causalgraph.models import Auto, Linear, Spline
 from causalgraph.models.fitted import Fitted
 from causalgraph.models.fitting import AnyModel
 from causalgraph.models.model import Model
@@ -48,6 +48,7 @@ def assign(
             f"Only {recorded} rows are usable, and a dose such as {sample.treatment!r} needs "
             f"{_LEAST_ROWS}. Add rows; or, if its numbers are codes, list it in categorical=."
         )
+    model = Spline() if model == Auto() else model
     mean = fit_mean(sample, _gauge(outcome, sample) if model is None else model, folds, seed)
     support.require_variation(sample, mean)
     return fit_assignment(sample, mean)
