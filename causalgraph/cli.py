@@ -61,6 +61,16 @@ def _show_warning(message: object, *_: object, **__: object) -> None:
     click.echo(f"Warning: {message}", err=True)
 
 
+def _by_column(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, list[str]] | None:
+    codes: dict[str, list[str]] = {}
+    for pair in pairs:
+        column, _, code = pair.rpartition("=")
+        if not column:
+            raise click.BadParameter(f"{pair!r} names no column. Write it as in age=-9.")
+        codes.setdefault(column, []).append(code)
+    return codes or None
+
+
 def _together(*parameters: _Decorator) -> _Decorator:
     return lambda command: reduce(lambda inner, each: each(inner), reversed(parameters), command)
 
@@ -97,7 +107,7 @@ def main() -> None:
     """Causal studies from a graph and a table of data.
 
     GRAPH is a file of DOT or dagitty text, or the text itself. DATA is a CSV, Excel, Parquet,
-    Stata or SPSS file.
+    Stata, SPSS or SAS file.
     """
     # Set before numpy loads: the last digits of a matrix product depend on the number of threads.
     for variable in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
@@ -138,7 +148,17 @@ def identify(as_json: bool, **options: Any) -> None:
 @click.option("--scale", type=click.Choice(["difference", "ratio", "odds_ratio"]))
 @click.option("--treated", metavar="LEVEL", help="The treated level, if it is not plain.")
 @click.option("--control", metavar="LEVEL", help="The level that it is compared with.")
+@click.option("--event", metavar="LEVEL", help="The outcome's level that counts as the event.")
 @click.option("--categorical", multiple=True, metavar="COLUMN", help="Holds codes. Repeatable.")
+@click.option("--amounts", multiple=True, metavar="COLUMN", help="Holds amounts. Repeatable.")
+@click.option(
+    "--missing-code",
+    "missing_codes",
+    multiple=True,
+    metavar="COLUMN=CODE",
+    callback=_by_column,
+    help="A code that stands for missing, such as age=-9. Repeatable.",
+)
 @click.option("--missing", type=click.Choice(["error", "drop", "weight"]))
 @click.option("--weights", metavar="COLUMN", help="Sampling weights.")
 @click.option("--cluster", metavar="COLUMN", help="Cluster labels.")

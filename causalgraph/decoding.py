@@ -2,8 +2,21 @@
 
 from charset_normalizer import from_bytes
 
-# In order of preference. Left to choose freely, the library misreads short Windows-1252 files.
-USUAL_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
+def encoding_of(raw: bytes, stated: str | None = None) -> str:
+    """The stated encoding, or else the one of UTF-8, UTF-16 and Windows-1252 that the bytes fit."""
+    if stated:
+        try:
+            "a".encode(stated)
+        except (LookupError, TypeError, ValueError):
+            raise UnicodeError(f"{stated!r} is not the name of an encoding") from None
+        return stated
+    # Tables and graphs are not prose, so the sample that is scored as prose is kept to one byte.
+    usual = ["utf_8", "utf_16", "cp1252"]
+    best = from_bytes(raw, steps=1, chunk_size=1, threshold=float("inf"), cp_isolation=usual).best()
+    if best is None:
+        raise UnicodeError("it is not UTF-8, Windows-1252, or UTF-16 with a byte-order mark")
+    return best.encoding
 
 
 def decode(raw: bytes, encoding: str | None = None) -> str:
@@ -12,14 +25,4 @@ def decode(raw: bytes, encoding: str | None = None) -> str:
     >>> decode("São Paulo".encode("cp1252")), decode("São Paulo".encode("utf-16"))
     ('São Paulo', 'São Paulo')
     """
-    if encoding:
-        try:
-            return raw.decode(encoding).removeprefix("\ufeff")
-        except LookupError:
-            raise UnicodeError(f"{encoding!r} is not the name of an encoding") from None
-    # Tables and graphs are mostly punctuation, so how much they resemble prose must not count.
-    matches = from_bytes(raw, cp_isolation=USUAL_ENCODINGS, threshold=float("inf"))
-    best = min(matches, key=lambda match: USUAL_ENCODINGS.index(match.encoding), default=None)
-    if best is None or "\0" in str(best)[:4]:
-        raise UnicodeError("it is not UTF-8, Windows-1252, or UTF-16 with a byte-order mark")
-    return str(best)
+    return raw.decode(encoding_of(raw, encoding)).removeprefix("\ufeff")

@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Ints
-from causalgraph.data.source import Source
+from causalgraph.data.source import Source, open_source
 from causalgraph.errors import DataError, listing
-from causalgraph.io import File, column_names, read_table
+from causalgraph.io.cells import Rule, normalise
+from causalgraph.io.file import File, Stored
+from causalgraph.io.formats import column_names
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -36,7 +38,9 @@ class Ties:
                 f"{(codes < 0).sum():,} ends of ties are missing. Remove those rows: a unit with "
                 "no neighbours needs no row among the ties."
             )
-        self._ends, self._labels = codes.astype(np.int32).reshape(2, -1), labels
+        self._ends = codes.astype(np.int32).reshape(2, -1)
+        tidied, _ = normalise("ties", Stored(labels.to_series()), Rule("identifiers"))
+        self._labels = pd.Index(tidied, tupleize_cols=False)
         self._header = pd.Index(pairs.columns if _is_file(given) else [])
 
     @staticmethod
@@ -125,7 +129,7 @@ def _pairs(given: Any) -> pd.DataFrame:
     if _is_file(given):
         file = given if isinstance(given, File) else File(given)
         _require_two(names := column_names(file))
-        return read_table(file, names, identifiers=names)
+        return open_source(file).table(names, identifiers=names).whole("Ties")
     if hasattr(given, "__arrow_c_stream__"):
         import pyarrow
 

@@ -14,7 +14,7 @@ from causalgraph.data.periods import moments
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
 from causalgraph.data.schema import Cells, Tally, in_order, refuse_gaps
-from causalgraph.data.source import Source, open_source
+from causalgraph.data.source import Source
 from causalgraph.errors import DataError, listing
 
 NEVER = 2**31 - 1  # the start of a unit that is never seen treated
@@ -102,11 +102,11 @@ def read_panel(
     given = source.table(names, identifiers=identifiers).whole("A panel")
     frame, places, periods, units, is_uneven = _placed(given, unit, time, reading.missing == "drop")
     shape = len(periods), len(units)
-    sample = prepare(open_source(frame), reading, treatment, outcome, covariates)
+    sample = prepare(source.with_rows(frame), reading, treatment, outcome, covariates)
     block = dosed = sample.whole("A panel")
     if len(block) < len(frame):  # a row without its outcome still tells when the treatment starts
         alone = replace(reading, weights=None, cluster=None)
-        told = prepare(open_source(frame), alone, treatment, None, ())
+        told = prepare(source.with_rows(frame), alone, treatment, None, ())
         dosed = _on_or_off(told)
     _on_or_off(sample)
     for name in fixed:

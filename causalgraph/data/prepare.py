@@ -1,25 +1,44 @@
-"""From the user's columns to a sample: survey every cell, refuse what is wrong, encode the rest."""
+"""From the user's columns to a sample: survey them, ask or refuse what is unclear, and encode."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Ints
-from causalgraph.data.encoding import Encoder, Reader
+from causalgraph.data.block import Array, Block, Ints, Roles, ones
+from causalgraph.data.questions import (
+    Question,
+    about_codes,
+    about_digits,
+    about_dose,
+    about_labels,
+    refuse_open,
+)
 from causalgraph.data.rows import Held, Streamed
 from causalgraph.data.sample import Sample
-from causalgraph.data.schema import MOST_LEVELS, Cells, Tally, complete_rows, in_order, refuse_gaps
-from causalgraph.data.source import Source
+from causalgraph.data.schema import (
+    MOST_LEVELS,
+    Cells,
+    Reader,
+    Tally,
+    cells_reader,
+    complete_rows,
+    refuse_gaps,
+    require_numbers,
+    survey,
+)
+from causalgraph.data.source import Source, open_source
 from causalgraph.data.table import Table
-from causalgraph.data.treatment import choose_arms, yes_or_no
-from causalgraph.errors import DataError
+from causalgraph.data.treatment import Levels, choose_arms, event_codes
+from causalgraph.errors import DataError, MethodError, listing
+from causalgraph.io.cells import Rule
 
+_DAY = 86_400.0
 _IDENTIFIER_NAME = re.compile(
     r"(^|[\W_])(?i:id|uid|pid)$|[a-z](Id|ID)$"
     r"|^(?i:index|row_?(id|num|number)?|seqn|subject|unnamed: 0)$"
@@ -40,6 +59,41 @@ class Reading:
     missing_codes: Mapping[str, Sequence[Any]] | None = None
     amounts: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        for keyword in ("categorical", "amounts"):
+            names = _several(getattr(self, keyword))
+            if not all(isinstance(name, str) for name in names):
+                raise MethodError(f"{keyword} must be a list of column names, not {names!r}.")
+            object.__setattr__(self, keyword, names)
+        for keyword in ("treated", "control", "event"):
+            if not _is_level(level := getattr(self, keyword)):
+                raise MethodError(
+                    f"{keyword} must be one level, not {level!r}. Merge levels in the data first."
+                )
+        if (given := self.missing_codes) is not None:
+            is_table = isinstance(given, Mapping)
+            codes = {name: _several(each) for name, each in given.items()} if is_table else {}
+            if not is_table or not all(_is_level(c) for each in codes.values() for c in each):
+                raise MethodError(
+                    "missing_codes must list the codes by column, as in {'age': [-9, 999]}, "
+                    f"not {given!r}."
+                )
+            object.__setattr__(self, "missing_codes", codes)
+
+    @property
+    def is_ratio(self) -> bool:
+        """Whether the effect is a ratio, which depends on an outcome's zero and so on its event."""
+        return False
+
+    def open(self, data: object) -> Source:
+        """The source for what a user passed as `data`, read as these keywords say."""
+        if both := [name for name in self.amounts if name in self.categorical]:
+            raise MethodError(f"{listing(both)} cannot be in both amounts and categorical.")
+        codes = self.missing_codes or {}
+        kinds: dict[str, Any] = dict.fromkeys(codes, "any") | dict.fromkeys(self.amounts, "amounts")
+        kinds |= dict.fromkeys(self.categorical, "codes")
+        return open_source(data, {n: Rule(k, tuple(codes.get(n, ()))) for n, k in kinds.items()})
+
 
 def prepare(
     source: Source,
@@ -57,21 +111,20 @@ def prepare(
     `carried` columns, and `numbers` that may not be categories, ride along in each block's
     `columns` without being covariates. With `every_level`, no two arms are singled out.
     """
-    columns = [*covariates, *carried, *numbers]
+    variables = [*covariates, *carried]
     roles = [treatment, outcome, reading.weights, reading.cluster]
-    names = list(dict.fromkeys([*(name for name in roles if name is not None), *columns]))
-    identifiers = [] if reading.cluster is None else [reading.cluster]
-    unused = [name for name in reading.categorical if name not in names]
-    table = source.table([*names, *unused], identifiers=identifiers)
+    names = list(dict.fromkeys([*(n for n in roles if n is not None), *variables, *numbers]))
+    table = source.table(names, identifiers=[] if reading.cluster is None else [reading.cluster])
     gappy = [outcome] if outcome and reading.missing == "weight" else []
-    with_levels = {
-        treatment or "",
-        *reading.categorical,
-        *filter(_IDENTIFIER_NAME.search, covariates),
-    }
-    read = _reader(table, names)
+    with_levels = {treatment or "", *reading.categorical}
+    with_levels |= {*filter(_IDENTIFIER_NAME.search, covariates)} - {*reading.amounts}
+    with_levels |= {outcome or ""} if reading.event is not None or reading.is_ratio else set()
+    read = cells_reader(table, names)
     n_given, n, tallies = survey(table, names, with_levels, gappy, read)
-    refuse_gaps(tallies, names if reading.missing == "drop" else gappy, _way_out(tallies, outcome))
+    notes = [note for name in names for note in table.info[name].notes(name)]
+    refuse_open(open_questions(table, tallies, reading, treatment, outcome, variables, every_level))
+    allowed = names if reading.missing == "drop" else gappy
+    refuse_gaps(tallies, allowed, " ".join([_way_out(tallies, outcome), *notes]))
     if not n:
         raise DataError(
             f"None of the {n_given:,} rows of the data is complete. Check the columns {names}."
@@ -79,91 +132,84 @@ def prepare(
             else "The data have no rows. Check the file, or the filter that made the frame."
         )
 
-    arms = None
+    levels = {name: found for name in variables if (found := _levels(name, tallies, n, reading))}
+    codes = {name: {v: i for i, v in enumerate(levels.get(name, ()))} for name in variables}
+    codes |= {name: {} for name in numbers}
+    arms: tuple[Any, ...] = ()
     if treatment is not None:
-        named, coded = (reading.treated, reading.control), treatment in reading.categorical
-        arms = choose_arms(treatment, tallies[treatment], *named, coded=coded, every=every_level)
-    levels = {
-        name: found
-        for name in [*covariates, *carried]
-        if (found := _levels(name, tallies[name], n, name in reading.categorical))
-    }
-    outcome_codes = _outcome_codes(outcome, tallies[outcome]) if outcome else None
+        role = _role(treatment, table, tallies, reading)
+        arms, codes[treatment] = choose_arms(role, reading.treated, reading.control, every_level)
+    if outcome is not None:
+        role = _role(outcome, table, tallies, reading)
+        codes[outcome], note = event_codes(role, reading.event, reading.is_ratio)
+        notes += [note] * bool(note)
     for name in [*numbers, *([reading.weights] if reading.weights else [])]:
         require_numbers(name, tallies[name])
     means = {name: tally.total / (tally.numbers or 1) for name, tally in tallies.items()}
-    encode = Encoder(
-        read,
-        gappy,
-        treatment,
-        outcome,
-        reading.weights,
-        reading.cluster,
-        {name: {v: i for i, v in enumerate(levels.get(name, ()))} for name in columns},
-        arms.code_of if arms else None,
-        outcome_codes,
-        means[reading.weights] if reading.weights else 1.0,
-        table.is_shared,
-    )
+    in_days = [n for n in (treatment, outcome) if n and tallies[n].kind and not codes[n]]
+    means |= {name: means[name] / _DAY for name in in_days}
+    if outcome and codes[outcome]:
+        means[outcome] = 0.0  # a centre need only be near the values, which are now 0 and 1
+    named = Roles(treatment or "", outcome or "")
+    mean_weight = means[reading.weights] if reading.weights else 1.0
+    encode = _Encoder(read, reading, named, codes, in_days, mean_weight, table.is_shared)
     frame = table.frame
     rows = Streamed(table, encode) if frame is None else Held.of(encode(frame, np.arange(n_given)))
+    units = {name: unit for name in names if (unit := table.info[name].unit)}
     return Sample(
         rows,
-        treatment or "",
-        outcome or "",
+        *named,
         tuple(covariates),
-        arms.labels if arms else (),
+        arms,
         levels,
         means,
         n_given,
         None if frame is None else frame.index,
-        is_binary=bool(outcome_codes) or (bool(outcome) and _is_binary(rows, means[outcome or ""])),
+        is_binary=bool(outcome and (codes[outcome] or _is_binary(tallies[outcome]))),
         is_weighted=reading.weights is not None,
         is_clustered=reading.cluster is not None,
         has_gaps=any(tallies[name].missing for name in gappy),
+        notes=tuple(notes),
+        units=units | dict.fromkeys(in_days, "days"),
     )
 
 
-def survey(
+def open_questions(
     table: Table,
-    names: Sequence[str],
-    with_levels: set[str],
-    gappy: Sequence[str] = (),
-    read: Reader | None = None,
-) -> tuple[int, int, dict[str, Tally]]:
-    """The number of rows, the number complete but for `gappy` columns, and each column's tally."""
-    cells_of = read or _reader(table, names)
+    tallies: Mapping[str, Tally],
+    reading: Reading,
+    treatment: str | None,
+    outcome: str | None,
+    covariates: Sequence[str],
+    every_level: bool = False,
+) -> list[Question]:
+    """All that the keywords leave open about whether the numbers of these columns are amounts."""
+    settled = {None, *reading.categorical, *reading.amounts}
+    named = [level for level in (reading.treated, reading.control) if level is not None]
+    arms = _role(treatment, table, tallies, reading) if treatment else None
+    if arms and len(named) == 2 and arms.are_named(named):
+        settled.add(treatment)
+    asked = {
+        name: (about_digits(name, tallies[name]) if name in covariates else None)
+        or about_codes(name, tallies[name], table.info[name].labels, name == outcome)
+        for name in [treatment, outcome, *covariates]
+        if name is not None and name not in settled
+    }
+    found = list(asked.values())
+    if arms and not every_level:
+        first = asked.get(arms.name)
+        rest = arms.tally.extremes.without(first.codes if first else ())
+        labels = {code: label for code, label in arms.info.labels.items() if code in rest.values}
+        if not named and set(rest.values) == {0, 1}:
+            found.append(about_labels(arms.name, labels))
+        elif len(named) < 2 and arms.name not in settled and arms.are_numbers:
+            found.append(about_dose(arms.name, rest))
+    return [question for question in found if question]
 
-    def part(frame: pd.DataFrame, _: Ints) -> tuple[int, int, tuple[Tally, ...]]:
-        cells = cells_of(frame)
-        complete = complete_rows(cells, gappy)
-        tallies = tuple(cells[name].tally(complete, name in with_levels) for name in names)
-        return len(frame), len(frame) if complete is None else int(complete.sum()), tallies
 
-    n_given, n, tallies = table.sum(part) or (0, 0, (Tally(),) * len(names))
-    return n_given, n, dict(zip(names, tallies, strict=True))
-
-
-def _reader(table: Table, names: Sequence[str]) -> Reader:
-    """What gives a partition's cells. A frame in memory is read only once."""
-
-    def read(frame: pd.DataFrame) -> dict[str, Cells]:
-        return {name: Cells(frame[name]) for name in names}
-
-    if table.frame is None:
-        return read
-    cells = read(table.frame)
-    return lambda _: cells
-
-
-def require_numbers(name: str, tally: Tally, way_out: str = "") -> None:
-    """Raise if a cell of the column is text that spells no number."""
-    if tally.word:
-        cell, row = tally.word
-        raise DataError(
-            f"The column {name!r} should hold numbers, but row {row} has {cell!r}. "
-            f"Correct such cells, or leave them empty and pass missing='drop'.{way_out}"
-        )
+def _role(name: str, table: Table, tallies: Mapping[str, Tally], reading: Reading) -> Levels:
+    said = name in reading.categorical, name in reading.amounts
+    return Levels(name, tallies[name], table.info[name], *said)
 
 
 def _way_out(tallies: Mapping[str, Tally], outcome: str | None) -> str:
@@ -175,9 +221,13 @@ def _way_out(tallies: Mapping[str, Tally], outcome: str | None) -> str:
     return "Fill them in, or pass missing='drop' to use the complete rows."
 
 
-def _levels(name: str, tally: Tally, n: int, coded: bool) -> tuple[Any, ...]:
+def _levels(name: str, tallies: Mapping[str, Tally], n: int, reading: Reading) -> tuple[Any, ...]:
     """The levels of a category column; none for a number column."""
-    declared = coded or tally.is_category
+    tally = tallies[name]
+    if name in reading.amounts:
+        require_numbers(name, tally)
+        return ()
+    declared = name in reading.categorical or tally.is_category
     if tally.is_text and not declared and tally.numbers >= 0.8 * n:
         require_numbers(name, tally, " If they are codes, list the column in categorical=.")
     is_category = declared or (tally.is_text and (bool(tally.word) or not tally.has_amounts))
@@ -190,19 +240,73 @@ def _levels(name: str, tally: Tally, n: int, coded: bool) -> tuple[Any, ...]:
         raise DataError(
             f"The column {name!r} has {many} different values in {n:,} rows, so it looks like a "
             "row identifier, which cannot be adjusted for. Take it out of the graph, or group its "
-            "levels; if it is a quantity, store it as numbers under a name that says so."
+            "levels; if it is a quantity, list it in amounts=."
         )
-    return in_order(tally.levels or ()) if is_category else ()
+    return tally.ordered_levels() if is_category else ()
 
 
-def _outcome_codes(name: str, tally: Tally) -> dict[Any, float] | None:
-    codes = yes_or_no(tally.levels) if tally.word and tally.levels else None
-    if codes is None:
-        require_numbers(name, tally, " An outcome with two levels is coded 0 and 1, or no and yes.")
-        if not tally.numbers:
-            raise DataError(f"Every value of the outcome {name!r} is missing. Check the column.")
-    return codes
+def _is_binary(tally: Tally) -> bool:
+    return set(tally.extremes.values) <= {0, 1}
 
 
-def _is_binary(rows: Held | Streamed, mean: float) -> bool:
-    return 0 <= mean <= 1 and not rows.sum(lambda b: np.count_nonzero(b.y * (1 - b.y)))
+def _several(given: Any) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def _is_level(level: object) -> bool:
+    return isinstance(level, Hashable) and not np.ndim(level)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class _Encoder:
+    """Turns a partition into a block, with the codes that the survey settled."""
+
+    read: Reader
+    reading: Reading
+    roles: Roles
+    codes: Mapping[str, Mapping[Any, float]]  # for each column of the block; empty for numbers
+    in_days: Sequence[str]
+    mean_weight: float
+    copies: bool
+
+    def __call__(self, frame: pd.DataFrame, rows: Ints) -> Block:
+        cells, outcome, weights = self.read(frame), self.roles.outcome, self.reading.weights
+        gappy = [outcome] if outcome and self.reading.missing == "weight" else []
+        keep = complete_rows(cells, gappy)
+
+        def values(name: str) -> Array:
+            if self.codes[name]:
+                return cells[name].mapped(self.codes[name], np.nan if name == outcome else 0)
+            numbers = cells[name].numbers()
+            if name in self.in_days:
+                return numbers / _DAY
+            return numbers.copy() if self.copies else np.ascontiguousarray(numbers)
+
+        columns = {name: values(name) for name in self.codes}
+        w = r = ones(len(frame))
+        if gappy:
+            columns[outcome], r = np.nan_to_num(columns[outcome]), 1.0 - np.isnan(columns[outcome])
+        if weights:
+            w = cells[weights].numbers()
+            if (w < 0).any() or self.mean_weight <= 0:
+                raise DataError(
+                    f"The weights in {weights!r} are negative, or all zero. A sampling weight is "
+                    "the number of people that a row stands for; correct them."
+                )
+            w, keep = w / self.mean_weight, (w > 0 if keep is None else keep & (w > 0))
+        cluster = cluster_keys(cells[self.reading.cluster]) if self.reading.cluster else rows
+        block = Block(columns, w, r, cluster, rows, self.roles)
+        return block if keep is None or keep.all() else block.take(keep)
+
+
+def cluster_keys(cells: Cells) -> Ints:
+    """A whole number for each label, the same in every partition, with no list of all labels."""
+    if cells.is_text:
+        codes, distinct = cells.coded()
+        labels = np.array([*map(str, distinct), ""], dtype=object)
+        return pd.util.hash_array(labels).view(np.int64)[codes]
+    if cells.column.dtype.kind in "iu":
+        return cells.column.to_numpy(np.int64, na_value=0, copy=True)
+    values = np.nan_to_num(cells.values)
+    whole = (values % 1 == 0) & (np.abs(values) < 2.0**63)
+    return np.where(whole, np.where(whole, values, 0).astype(np.int64), values.view(np.int64))

@@ -1,25 +1,70 @@
-"""One look at every cell: what is missing, what is text, and which levels there are."""
+"""What each column holds, from one pass: missing cells, text, levels and extreme values."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Number, Real
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Array, Floats, Ints, Mask
+from causalgraph.data.table import Table
 from causalgraph.errors import DataError, listing
+from causalgraph.io.cells import native
 
 MOST_LEVELS = 2000
+_EXTREMES = 16
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Extremes:
+    """A column's lowest and highest distinct numbers, in order, and how often each occurs."""
+
+    values: Floats = field(default_factory=lambda: np.empty(0))
+    counts: Ints = field(default_factory=lambda: np.empty(0, int))
+    is_complete: bool = True  # there are no other numbers between them
+
+    @staticmethod
+    def of(numbers: Floats) -> Extremes:
+        """The extremes of the finite numbers."""
+        found = Extremes()
+        for start in range(0, len(numbers), _CHUNK):
+            chunk = numbers[start : start + _CHUNK]
+            if not found.is_complete:  # then only the numbers beyond those found can matter
+                low, high = found.values[_EXTREMES - 1 : _EXTREMES + 1]
+                chunk = chunk[(chunk <= low) | (chunk >= high)]
+            values, counts = np.unique(chunk[np.isfinite(chunk)], return_counts=True)
+            found += Extremes._outer(values, counts, True)
+        return found
+
+    def __add__(self, other: Extremes) -> Extremes:
+        if not len(self.values):
+            return other
+        values, places = np.unique(np.append(self.values, other.values), return_inverse=True)
+        counts = np.bincount(places, np.append(self.counts, other.counts)).astype(int)
+        return Extremes._outer(values, counts, self.is_complete and other.is_complete)
+
+    def without(self, values: Collection[float]) -> Extremes:
+        """The same, less some values."""
+        kept = np.array([value not in values for value in self.values.tolist()], bool)
+        return Extremes(self.values[kept], self.counts[kept], self.is_complete)
+
+    @staticmethod
+    def _outer(values: Floats, counts: Ints, is_complete: bool) -> Extremes:
+        if len(values) <= 2 * _EXTREMES:
+            return Extremes(values, counts, is_complete)
+        ends = np.arange(2 * _EXTREMES) + np.repeat([0, len(values) - 2 * _EXTREMES], _EXTREMES)
+        return Extremes(values[ends], counts[ends], False)
 
 
 @dataclass(frozen=True)
 class Tally:
-    """What one column holds. All but `missing` and `infinite` is about the complete rows."""
+    """What one column holds. `total`, `numbers`, `word` and `levels` are of the complete rows."""
 
     missing: int = 0
     infinite: int = 0
@@ -30,6 +75,14 @@ class Tally:
     has_amounts: bool = False  # a fraction, or among text a cell that is itself a number
     word: tuple[object, object] | None = None  # a cell that is no number, and its row
     levels: frozenset[Any] | None = field(default_factory=frozenset)  # None if too many
+    order: tuple[Any, ...] = ()  # the categories, if they are ordered
+    kind: str = ""  # "M" for dates and "m" for durations, whose numbers are seconds
+    extremes: Extremes = field(default_factory=Extremes)
+
+    def ordered_levels(self) -> tuple[Any, ...]:
+        """The levels in the order of their categories, or else numbers by size and then text."""
+        levels = self.levels or frozenset()
+        return (*(each for each in self.order if each in levels), *in_order(levels - {*self.order}))
 
     def __add__(self, other: Tally) -> Tally:
         levels = None if self.levels is None or other.levels is None else self.levels | other.levels
@@ -43,6 +96,9 @@ class Tally:
             self.has_amounts or other.has_amounts,
             self.word or other.word,
             None if levels is None or len(levels) > MOST_LEVELS else levels,
+            tuple(dict.fromkeys(self.order + other.order)),
+            self.kind or other.kind,
+            self.extremes + other.extremes,
         )
 
 
@@ -50,7 +106,7 @@ class Cells:
     """One partition of one column: plain numbers, or codes for its distinct values."""
 
     def __init__(self, column: pd.Series[Any]) -> None:
-        self.column = column = _native(column)
+        self.column = column = native(column)
         self.is_text = column.dtype.kind not in "biufMm"
         self.values: Array
         self.missing: Mask | None
@@ -89,26 +145,34 @@ class Cells:
         missing = 0 if self.missing is None else int(self.missing.sum())
         rows = slice(None) if complete is None else complete
         levels = self._levels(rows) if with_levels or self.is_text else frozenset()
-        if self.missing is None and complete is None:
-            has_amounts = with_levels and self._has_amounts(self.values)
-            return Tally(
-                total=self.sum, numbers=len(self.values), has_amounts=has_amounts, levels=levels
-            )
+        dtype = self.column.dtype
         numbers = self.numbers()
+        tally = Tally(
+            missing,
+            is_text=self.is_text and missing < len(numbers),
+            is_category=isinstance(dtype, pd.CategoricalDtype),
+            levels=levels,
+            order=tuple(self.column.cat.categories.tolist())
+            if getattr(dtype, "ordered", False)
+            else (),
+            kind=dtype.kind if dtype.kind in "Mm" else "",
+            extremes=Extremes.of(numbers),
+        )
+        if self.missing is None and complete is None:
+            has_amounts = with_levels and self._has_amounts(numbers)
+            return replace(tally, total=self.sum, numbers=len(numbers), has_amounts=has_amounts)
         finite = np.isfinite(numbers)
         counted = numbers[finite if complete is None else finite & complete]
         words = np.isnan(numbers) & ~self.missing if self.missing is not None else ~finite
-        first = np.flatnonzero(words if complete is None else words & complete)[:1]
-        return Tally(
-            missing,
-            int(np.isinf(numbers).sum()),
-            float(counted.sum()),
-            len(counted),
-            self.is_text and missing < len(numbers),
-            isinstance(self.column.dtype, pd.CategoricalDtype),
-            (with_levels or self.is_text) and self._has_amounts(counted),
-            next(iter(zip(self.column.iloc[first], self.column.index[first], strict=True)), None),
-            levels,
+        words = words if complete is None else words & complete
+        first = int(words.argmax()) if words.any() else None
+        return replace(
+            tally,
+            infinite=int(np.isinf(numbers).sum()),
+            total=float(counted.sum()),
+            numbers=len(counted),
+            has_amounts=(with_levels or self.is_text) and self._has_amounts(counted),
+            word=None if first is None else (self.column.iloc[first], self.column.index[first]),
         )
 
     def _has_amounts(self, numbers: Floats) -> bool:
@@ -122,11 +186,53 @@ class Cells:
             if len(pd.unique(head)) > MOST_LEVELS:  # spares a long dose the full count
                 return None
         codes, distinct = self.coded()
-        is_whole = isinstance(rows, slice)
-        used = (
-            range(len(distinct)) if is_whole else np.flatnonzero(np.bincount(codes[rows] + 1)[1:])
-        )
+        used = [code for code in pd.unique(codes[rows]) if code >= 0]
         return None if len(used) > MOST_LEVELS else frozenset(distinct[i] for i in used) - {""}
+
+
+Reader = Callable[[pd.DataFrame], Mapping[str, Cells]]
+
+
+def cells_reader(table: Table, names: Sequence[str]) -> Reader:
+    """What gives a partition's cells. A frame in memory is read only once."""
+
+    def read(frame: pd.DataFrame) -> dict[str, Cells]:
+        return {name: Cells(frame[name]) for name in names}
+
+    if table.frame is None:
+        return read
+    cells = read(table.frame)
+    return lambda _: cells
+
+
+def survey(
+    table: Table,
+    names: Sequence[str],
+    with_levels: Collection[str],
+    gappy: Sequence[str] = (),
+    read: Reader | None = None,
+) -> tuple[int, int, dict[str, Tally]]:
+    """The number of rows, the number complete but for `gappy` columns, and each column's tally."""
+    cells_of = read or cells_reader(table, names)
+
+    def part(frame: pd.DataFrame, _: Ints) -> tuple[int, int, tuple[Tally, ...]]:
+        cells = cells_of(frame)
+        complete = complete_rows(cells, gappy)
+        tallies = tuple(cells[name].tally(complete, name in with_levels) for name in names)
+        return len(frame), len(frame) if complete is None else int(complete.sum()), tallies
+
+    n_given, n, tallies = table.sum(part) or (0, 0, (Tally(),) * len(names))
+    return n_given, n, dict(zip(names, tallies, strict=True))
+
+
+def require_numbers(name: str, tally: Tally, way_out: str = "") -> None:
+    """Raise if a cell of the column is text that spells no number."""
+    if tally.word:
+        cell, row = tally.word
+        raise DataError(
+            f"The column {name!r} should hold numbers, but row {row} has {cell!r}. Correct such "
+            f"cells, or pass missing_codes={ {name: [cell]} } with missing='drop'.{way_out}"
+        )
 
 
 def complete_rows(cells: Mapping[str, Cells], optional: Collection[str] = ()) -> Mask | None:
@@ -160,22 +266,6 @@ def in_order(levels: Collection[Any]) -> tuple[Any, ...]:
     )
 
 
-def _native(column: pd.Series[Any]) -> pd.Series[Any]:
-    """The column in a type of numpy's, where it holds Arrow's dates or Python's objects."""
-    if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "Mm":
-        kind = "datetime64[us]" if column.dtype.kind == "M" else "timedelta64[us]"
-        return pd.Series(
-            np.asarray(cast("Any", column.array).__arrow_array__()).astype(kind),
-            column.index,
-            name=column.name,
-        )
-    if column.dtype != object:
-        return column
-    if pd.api.types.infer_dtype(column) in ("date", "datetime"):
-        return pd.to_datetime(column, utc=True).dt.tz_localize(None)
-    return column.infer_objects()
-
-
 def _factorized(column: pd.Series[Any]) -> tuple[Ints, list[Hashable]]:
     plain = isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf"
     try:
@@ -185,14 +275,14 @@ def _factorized(column: pd.Series[Any]) -> tuple[Ints, list[Hashable]]:
             f"The cells of {column.name!r} hold lists or other compound values. "
             "Give each cell one number or one word."
         ) from error
-    return codes, [
+    return codes.astype(np.min_scalar_type(-len(distinct) - 1)), [
         value.strip() if isinstance(value, str) else value for value in distinct.tolist()
     ]
 
 
 def _floats(column: pd.Series[Any]) -> Floats:
     if column.dtype.kind == "M":
-        column = column - pd.Timestamp(0, tz=column.dt.tz)
+        column = column - pd.Timestamp(0, unit="s", tz=column.dt.tz).as_unit("s")
     if column.dtype.kind == "m":
         column = column.dt.total_seconds()
     if isinstance(column.dtype, np.dtype):

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import pandas as pd
+import pyarrow as pa
 
 from causalgraph.data.block import Mask
-from causalgraph.data.streams import dask_table, is_large, parquet_table
+from causalgraph.data.streams import Stream, dask_stream, is_large, parquet_stream
 from causalgraph.data.table import Table, present
 from causalgraph.errors import DataError
-from causalgraph.io import File, is_parquet, parquet_files, read_table
-from causalgraph.io.names import Wanted
+from causalgraph.io.cells import ColumnInfo, Rule, normalise
+from causalgraph.io.file import File, Stored, from_arrow, reading
+from causalgraph.io.formats import read_columns
+from causalgraph.io.layout import Wanted
+from causalgraph.io.parquet import is_parquet, parquet_files
 
 Names = Sequence[str]
 
@@ -23,44 +28,27 @@ Names = Sequence[str]
 class Source(Protocol):
     """Data that give the same columns whenever they are asked, during an estimate or after."""
 
-    def table(self, columns: Names, optional: Names = (), identifiers: Names = ()) -> Table:
-        """These columns, and the optional ones that exist. `identifiers` are never tidied."""
+    def table(
+        self, columns: Names, optional: Names = (), identifiers: Names = (), local: Names = ()
+    ) -> Table:
+        """These columns and the optional ones that exist, normalised.
+
+        `identifiers` keep their spelling, and `local` times stay on their own clock.
+        """
 
     def narrowed(self, columns: Names) -> Source:
         """A source that holds only those of the named columns that exist."""
 
+    def with_rows(self, frame: pd.DataFrame) -> Source:
+        """A source for a frame made from this one's tables, which keeps their notes and labels."""
 
-def open_source(data: object) -> Source:
-    """The source for what a user passed as `data`."""
-    if isinstance(data, _Frame | _Dask | _File | Subgroup):
-        return data
-    if isinstance(data, pd.DataFrame):
-        # pandas copies on write, so this costs nothing and no later edit reaches it.
-        frame = data.copy(deep=False)
-        if frame.columns.dtype.kind in "iu":  # a graph's names are text
-            frame.columns = frame.columns.astype(str)
-        for name in set(filter(None, data.index.names)).difference(frame.columns):
-            frame[name] = data.index.get_level_values(name)  # type: ignore[arg-type]
-        return _Frame(frame)
-    if isinstance(data, str | os.PathLike | File):
-        file = data if isinstance(data, File) else File(Path(data))
-        return _File(file, _stamp(file))
-    if hasattr(data, "to_delayed") and hasattr(data, "columns"):
-        return _Dask(data.copy())  # type: ignore[attr-defined]
-    if hasattr(data, "__arrow_c_stream__"):
-        import pyarrow
 
-        try:
-            return _Frame(pyarrow.table(data))
-        except pyarrow.ArrowException as error:
-            raise DataError(
-                f"This {type(data).__name__} cannot be read as a table ({error}). Pass a frame of "
-                "just the columns that the study needs."
-            ) from error
-    raise DataError(
-        "The data must be a pandas, Polars, Arrow or Dask frame, or the path of a file, "
-        f"not a {type(data).__name__}." + " Call .collect() on it first." * hasattr(data, "collect")
-    )
+def open_source(data: object, rules: Mapping[str, Rule] | None = None) -> Source:
+    """The source for what a user passed as `data`, with what the user says of some columns."""
+    if isinstance(data, Subgroup):
+        return replace(data, source=open_source(data.source, rules))
+    source = data if isinstance(data, _Data) else _Data(_store(data))
+    return source if rules is None else replace(source, rules=rules)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,73 +59,180 @@ class Subgroup:
     column: str
     keep: Callable[[pd.DataFrame], Mask]
 
-    def table(self, columns: Names, optional: Names = (), identifiers: Names = ()) -> Table:
-        return self.source.table([*columns, self.column], optional, identifiers).where(self.keep)
+    def table(
+        self, columns: Names, optional: Names = (), identifiers: Names = (), local: Names = ()
+    ) -> Table:
+        columns = [*columns, self.column]
+        return self.source.table(columns, optional, identifiers, local).where(self.keep)
 
     def narrowed(self, columns: Names) -> Source:
         return replace(self, source=self.source.narrowed([*columns, self.column]))
 
+    def with_rows(self, frame: pd.DataFrame) -> Source:
+        return self.source.with_rows(frame)
+
 
 @dataclass(frozen=True, eq=False)
-class _Frame:
-    data: Any  # a pandas frame or an Arrow table
+class _Data:
+    """A store of columns behind the normaliser, which sees each of them once."""
 
-    def table(self, columns: Names, optional: Names = (), identifiers: Names = ()) -> Table:
-        if isinstance(self.data, pd.DataFrame):
-            return Table.of(
-                self.data, present(self.data.columns.tolist(), columns, optional), is_shared=True
-            )
-        chosen = present(self.data.column_names, columns, optional)
-        frame = self.data.select(chosen).to_pandas(
-            date_as_object=False, split_blocks=True, ignore_metadata=True
-        )
-        return Table.of(frame, chosen, is_shared=True)
+    store: _Store
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    # By name and rule, a column or a stream's recoding of it; None if the column is absent.
+    cache: dict[tuple[str, Rule], tuple[Any, ColumnInfo] | None] = field(default_factory=dict)
+    normalised: Mapping[str, ColumnInfo] = field(default_factory=dict)  # already so in the store
+
+    def table(
+        self, columns: Names, optional: Names = (), identifiers: Names = (), local: Names = ()
+    ) -> Table:
+        # Columns with a rule must exist, so that a misspelt name cannot pass unnoticed.
+        required = list(dict.fromkeys([*columns, *self.rules]))
+        rules = {name: self.rules.get(name, Rule()) for name in [*required, *optional]}
+        rules |= {name: replace(rules[name], kind="local") for name in local}
+        rules |= {n: replace(rules[n], kind="identifiers") for n in identifiers if n in rules}
+        codes = [name for name, rule in rules.items() if rule.kind in ("codes", "identifiers")]
+        wanted = Wanted(required, [name for name in rules if name not in required], codes)
+        with self.store.naming_errors():
+            stream = self.store.stream(wanted)
+            unread = {
+                name: rule
+                for name, rule in rules.items()
+                if not self.cache.get((name, rule))
+                and (name in required or (name, rule) not in self.cache)
+            }
+            if unread:
+                read = stream.recodings(unread) if stream else self._read(wanted, unread)
+                self.cache.update({(name, rule): read.get(name) for name, rule in unread.items()})
+        found = {n: each for n in [*columns, *optional] if (each := self.cache[n, rules[n]])}
+        values = {name: each[0] for name, each in found.items()}
+        info = {name: each[1] for name, each in found.items()}
+        if stream:
+            return Table(tuple(found), None, stream.recoded(values), info)
+        frame = pd.DataFrame(values, copy=False)
+        return Table(tuple(found), frame, None, info, isinstance(self.store, _Frame))
 
     def narrowed(self, columns: Names) -> Source:
+        return _Data(
+            self.store.narrowed(columns),
+            {name: rule for name, rule in self.rules.items() if name in columns},
+            {key: read for key, read in self.cache.items() if key[0] in columns},
+            {name: info for name, info in self.normalised.items() if name in columns},
+        )
+
+    def with_rows(self, frame: pd.DataFrame) -> Source:
+        known = {name: read[1] for (name, _), read in self.cache.items() if read}
+        return _Data(_Frame(frame), normalised={**self.normalised, **known})
+
+    def _read(self, wanted: Wanted, rules: Mapping[str, Rule]) -> dict[str, Any]:
+        stored = self.store.load(wanted)
+        return {
+            name: (stored[name].values, self.normalised[name])
+            if name in self.normalised
+            else normalise(name, stored.pop(name), rule)
+            for name, rule in rules.items()
+            if name in stored
+        }
+
+
+def _store(data: Any) -> _Store:
+    if isinstance(data, pd.DataFrame):
+        # pandas copies on write, so this costs nothing and no later edit reaches it.
+        frame = data.copy(deep=False)
+        if frame.columns.dtype.kind in "iu":  # a graph's names are text
+            frame.columns = frame.columns.astype(str)
+        for name in set(filter(None, data.index.names)).difference(frame.columns):
+            frame[name] = data.index.get_level_values(name)  # type: ignore[arg-type]
+        return _Frame(frame)
+    if isinstance(data, str | os.PathLike | File):
+        file = data if isinstance(data, File) else File(Path(data))
+        with reading(file.location):
+            is_streamed = file.location.exists() and is_parquet(file.location) and is_large(file)
+            return _File(file, _stamp(file), is_streamed)
+    if hasattr(data, "to_delayed") and hasattr(data, "columns"):
+        is_indexed = data.index.name is not None and data.index.name not in data.columns
+        return _Dask(data.reset_index() if is_indexed else data.copy())
+    if hasattr(data, "__arrow_c_stream__"):
+        try:
+            return _Frame(pa.table(data))
+        except pa.ArrowException as error:
+            raise DataError(
+                f"This {type(data).__name__} cannot be read as a table ({error}). Pass a frame of "
+                "just the columns that the study needs."
+            ) from error
+    raise DataError(
+        "The data must be a pandas, Polars, Arrow or Dask frame, or the path of a file, "
+        f"not a {type(data).__name__}." + " Call .collect() on it first." * hasattr(data, "collect")
+    )
+
+
+class _Store:
+    """Where columns are kept: they are either streamed, or loaded."""
+
+    def stream(self, wanted: Wanted) -> Stream | None:
+        return None
+
+    def load(self, wanted: Wanted) -> dict[str, Stored]:
+        raise NotImplementedError
+
+    def narrowed(self, columns: Names) -> _Store:
+        return self
+
+    def naming_errors(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+@dataclass(frozen=True, eq=False)
+class _Frame(_Store):
+    data: Any  # a pandas frame or an Arrow table
+
+    def load(self, wanted: Wanted) -> dict[str, Stored]:
+        if isinstance(self.data, pd.DataFrame):
+            names = present(self.data.columns.tolist(), wanted.columns, wanted.optional)
+            return {name: Stored(self.data[name]) for name in names}
+        names = present(self.data.column_names, wanted.columns, wanted.optional)
+        rows = pd.RangeIndex(len(self.data))
+        return {name: Stored(from_arrow(self.data[name], rows)) for name in names}
+
+    def narrowed(self, columns: Names) -> _Store:
         if isinstance(self.data, pd.DataFrame):
             return _Frame(self.data.loc[:, self.data.columns.isin(columns)])
         return _Frame(self.data.select(present(self.data.column_names, (), columns)))
 
 
 @dataclass(frozen=True, eq=False)
-class _Dask:
+class _Dask(_Store):
     data: Any
 
-    def table(self, columns: Names, optional: Names = (), identifiers: Names = ()) -> Table:
-        return dask_table(self.data, present(list(self.data.columns), columns, optional))
+    def stream(self, wanted: Wanted) -> Stream:
+        names = present(list(self.data.columns), wanted.columns, wanted.optional)
+        return dask_stream(self.data[names])
 
-    def narrowed(self, columns: Names) -> Source:
+    def narrowed(self, columns: Names) -> _Store:
         return _Dask(self.data[present(list(self.data.columns), (), columns)])
 
 
 @dataclass(frozen=True, eq=False)
-class _File:
+class _File(_Store):
     file: File
     stamp: object
-    # The columns read so far, by name and by whether as identifiers; None for one that is absent.
-    read: dict[tuple[str, bool], pd.Series[Any] | None] = field(default_factory=dict)
+    is_streamed: bool
 
-    def table(self, columns: Names, optional: Names = (), identifiers: Names = ()) -> Table:
-        keys = {name: (name, name in identifiers) for name in [*columns, *optional]}
-        known = all(key in self.read for key in keys.values())
-        if not known or any(self.read[keys[name]] is None for name in columns):
-            self._require_unchanged()
-            columns, path = list(dict.fromkeys(columns)), self.file.location
-            optional = [name for name in keys if name not in columns]
-            if is_parquet(path) and path.exists() and is_large(self.file):
-                wanted = Wanted(columns, optional)
-                return parquet_table(self.file, wanted, identifiers, self._require_unchanged)
-            frame = read_table(self.file, columns, optional=optional, identifiers=identifiers)
-            self.read.update({key: frame.get(name) for name, key in keys.items()})
-        found = {name: self.read[key] for name, key in keys.items() if self.read[key] is not None}
-        return Table.of(pd.DataFrame(found, copy=False), list(found))
+    def stream(self, wanted: Wanted) -> Stream | None:
+        if not self.is_streamed:
+            return None
+        self._require_unchanged()
+        return parquet_stream(self.file, wanted, self._require_unchanged)
 
-    def narrowed(self, columns: Names) -> Source:
-        return replace(self, read={k: v for k, v in self.read.items() if k[0] in columns})
+    def load(self, wanted: Wanted) -> dict[str, Stored]:
+        self._require_unchanged()
+        return read_columns(self.file, wanted)
+
+    def naming_errors(self) -> AbstractContextManager[None]:
+        return reading(self.file.location)
 
     def _require_unchanged(self) -> None:
         if _stamp(self.file) != self.stamp:
-            raise DataError(f"{self.file.path} has changed since the estimate. Estimate again.")
+            raise DataError(f"{self.file.location} has changed since the estimate. Estimate again.")
 
 
 def _stamp(file: File) -> object:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,19 +14,108 @@ import pyarrow.compute as pc
 
 from causalgraph.data.block import Ints
 from causalgraph.data.sums import total
-from causalgraph.data.table import Table
+from causalgraph.data.table import Scan
 from causalgraph.display.progress import progress
 from causalgraph.errors import DataError
-from causalgraph.io import File, is_parquet
-from causalgraph.io.columns import Stored
-from causalgraph.io.names import Wanted
-from causalgraph.io.parquet import BATCH_ROWS, batches, row_counts
+from causalgraph.io.cells import ColumnInfo, Rule, distinct_text, is_text, normalise
+from causalgraph.io.file import File, Stored
+from causalgraph.io.layout import Wanted
+from causalgraph.io.parquet import BATCH_ROWS, batches, row_counts, stored_columns
 
-Part = Callable[[pd.DataFrame, Ints], Any]
+Part = Callable[[Mapping[str, Stored], Ints], Any]
 
 MOST_LOADED_ROWS = 1_000_000  # a Parquet file up to this long is loaded, so every method takes it
-_MOST_TIDIED = 100_000
+_MOST_DISTINCT = 100_000
 _FAN_IN = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Partitions of stored columns."""
+
+    example: Mapping[str, Stored]  # shows each column's type
+    sum: Callable[[Part], Any]  # adds up `part(columns, positions)` over the partitions
+
+    def recodings(self, rules: Mapping[str, Rule]) -> dict[str, tuple[Recoding, ColumnInfo]]:
+        """How to normalise each of these columns that exists, and what that changes in all."""
+        found = {n: (Recoding(n, rules[n]), ColumnInfo()) for n in rules if n in self.example}
+        text = [name for name in found if is_text(self.example[name].values)]
+        local = [name for name in found if rules[name].missing and name not in text]
+        counted = self.sum(lambda part, _: tuple(_Counts.of(part[n]) for n in text)) if text else ()
+        for name, seen in zip(text, counted, strict=True):
+            if seen.counts is None:
+                local.append(name)
+                continue
+            cells: Any = pd.Series(seen.counts.index, dtype="str")
+            if seen.is_category:
+                cells = cells.astype(pd.CategoricalDtype(pd.Index(cells), seen.is_ordered))
+            stored = replace(self.example[name], values=cells)
+            values, info = normalise(name, stored, rules[name], seen.counts.to_numpy())
+            found[name] = Recoding(name, rules[name], pa.array(seen.counts.index), values), info
+        if local:
+            changes = self.sum(
+                lambda part, _: tuple(normalise(n, part[n], rules[n])[1] for n in local)
+            )
+            found |= {n: (found[n][0], info) for n, info in zip(local, changes, strict=True)}
+        return found
+
+    def recoded(self, recodings: Mapping[str, Recoding]) -> Scan:
+        """A scan of the normalised partitions."""
+
+        def frame(part: Mapping[str, Stored]) -> pd.DataFrame:
+            return pd.DataFrame({n: each(part[n]) for n, each in recodings.items()}, copy=False)
+
+        return lambda apply: self.sum(lambda part, rows: apply(frame(part), rows))
+
+
+@dataclass(frozen=True, eq=False)
+class Recoding:
+    """Normalises a partition's column: as the whole column's distinct cells were, or on its own."""
+
+    name: str
+    rule: Rule
+    cells: pa.Array | None = None
+    values: pd.Series[Any] | None = None
+
+    def __call__(self, stored: Stored) -> pd.Series[Any]:
+        if self.cells is None or self.values is None:
+            return normalise(self.name, stored, self.rule)[0]
+        codes, distinct = distinct_text(stored.values)
+        places = pc.index_in(distinct, self.cells.cast(distinct.type)).fill_null(-1).to_numpy()
+        values = self.values.array.take(np.append(places, -1)[codes], allow_fill=True)
+        return pd.Series(values, stored.values.index)
+
+
+@dataclass(frozen=True)
+class _Counts:
+    """How often each distinct cell of a text column occurs; None if they are too many."""
+
+    counts: pd.Series[int] | None
+    is_category: bool
+    is_ordered: bool
+
+    @staticmethod
+    def of(stored: Stored) -> _Counts:
+        codes, cells = distinct_text(stored.values)
+        counts = np.bincount(codes[codes >= 0], minlength=len(cells))
+        kind = stored.values.dtype
+        return _Counts(
+            pd.Series(counts, pd.Index(cells, dtype="str"))
+            if len(cells) <= _MOST_DISTINCT
+            else None,
+            isinstance(kind, pd.CategoricalDtype) or not len(cells),
+            bool(getattr(kind, "ordered", False)),
+        )
+
+    def __add__(self, other: _Counts) -> _Counts:
+        counts = None
+        if self.counts is not None and other.counts is not None:
+            counts = pd.concat([self.counts, other.counts]).groupby(level=0, sort=False).sum()
+        return _Counts(
+            None if counts is None or len(counts) > _MOST_DISTINCT else counts,
+            self.is_category and other.is_category,
+            self.is_ordered or other.is_ordered,
+        )
 
 
 def is_large(file: File) -> bool:
@@ -35,88 +123,47 @@ def is_large(file: File) -> bool:
     return sum(row_counts(file)) > MOST_LOADED_ROWS
 
 
-def parquet_table(
-    file: File, wanted: Wanted, identifiers: Sequence[str], unchanged: Callable[[], None]
-) -> Table:
-    """A table that reads a Parquet file or folder in batches, calling `unchanged` on each scan."""
-    first = next(batches(file, wanted))
+def parquet_stream(file: File, wanted: Wanted, unchanged: Callable[[], None]) -> Stream:
+    """A Parquet file or folder in batches. Each pass first calls `unchanged`."""
     steps = sum(max(1, -(-rows // BATCH_ROWS)) for rows in row_counts(file))
-    tidied = _tidied_text(
-        file, [name for name in first.column_names if _is_text(first[name])], identifiers
-    )
 
-    def partitions() -> Iterator[tuple[pd.DataFrame, Ints]]:
+    def parts(part: Part) -> Iterator[Any]:
+        unchanged()
         start = 0
         for batch in progress(batches(file, wanted), f"Reading {file.location.name}", steps):
-            rows = np.arange(start, start := start + len(batch))
-            plain = {name: batch[name] for name in batch.column_names if name not in tidied}
-            frame = Stored(plain, rows + 1).into_frame(identifiers, None)
-            for name, (cells, values) in tidied.items():
-                frame[name] = values.take(pc.index_in(_text(batch[name]), cells).to_numpy())
-            yield frame, rows
+            yield part(stored_columns(batch, start), np.arange(start, start := start + len(batch)))
 
-    def scan(part: Part) -> Any:
-        unchanged()
-        return total(part(frame, rows) for frame, rows in partitions())
-
-    return Table(tuple(first.column_names), scan)
+    first = next(batch for batch in batches(file, wanted) if len(batch))
+    return Stream(stored_columns(first.take([0]), 0), lambda part: total(parts(part)))
 
 
-def _tidied_text(
-    file: File, names: list[str], identifiers: Sequence[str]
-) -> dict[str, tuple[Any, Any]]:
-    """Each text column's distinct cells and their tidied values, which depend on all of them."""
-    distinct = dict.fromkeys(names, pa.nulls(1, pa.large_string()))
-    for batch in batches(file, Wanted(names)) if names else ():
-        for name, cells in list(distinct.items()):
-            distinct[name] = pc.unique(pa.chunked_array([cells, *_text(batch[name]).chunks]))
-            if len(distinct[name]) > _MOST_TIDIED:  # labels, which can be tidied batch by batch
-                del distinct[name]
-    found = {}
-    for name, cells in distinct.items():
-        stored = Stored({name: pa.chunked_array([cells])}, np.arange(len(cells)))
-        found[name] = cells, stored.into_frame(identifiers, None)[name].array
-    return found
-
-
-def _is_text(cells: Any) -> bool:
-    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def _text(cells: Any) -> Any:
-    return cells.cast(pa.large_string())
-
-
-def dask_table(data: Any, columns: Sequence[str]) -> Table:
-    """A table whose scans run on Dask's active scheduler, and bring back only their sum."""
+def dask_stream(data: Any) -> Stream:
+    """A Dask frame, whose passes run on the active scheduler and bring back only their sum."""
     import dask
 
     delayed: Any = dask.delayed  # type: ignore[attr-defined]
-    partitions = data[list(columns)].to_delayed()
-    lengths = delayed([delayed(len)(each) for each in partitions])
-    starts = [0, *accumulate(_computed(lengths, data, columns))]
+    partitions = data.to_delayed()
+    starts = [0, *accumulate(_computed(delayed([delayed(len)(each) for each in partitions])))]
 
     def scan(part: Part) -> Any:
-        apply = delayed(lambda frame, start: part(frame, np.arange(start, start + len(frame))))
+        apply = delayed(lambda frame, at: part(_stored(frame), np.arange(at, at + len(frame))))
         sums = list(map(apply, partitions, starts))
         while len(sums) > 1:
             sums = [delayed(total)(sums[i : i + _FAN_IN]) for i in range(0, len(sums), _FAN_IN)]
-        return _computed(sums[0], data, columns)
+        return _computed(sums[0])
 
-    return Table(tuple(columns), scan)
+    return Stream({n: Stored(pd.Series(dtype=kind)) for n, kind in data.dtypes.items()}, scan)
 
 
-def _computed(task: Any, data: Any, columns: Sequence[str]) -> Any:
+def _stored(frame: pd.DataFrame) -> dict[str, Stored]:
+    return {str(name): Stored(column) for name, column in frame.items()}
+
+
+def _computed(task: Any) -> Any:
     try:
         return task.compute()
     except (OSError, pa.ArrowException) as error:
-        # Dask does not say which file is damaged, and reading its files here does.
-        for step in data.expr.walk():
-            path = dict(zip(step._parameters, step.operands, strict=False)).get("path")
-            for each in path if isinstance(path, list) else [path]:
-                if isinstance(each, str) and Path(each).exists() and is_parquet(each):
-                    deque(batches(File(each), Wanted((), columns)), maxlen=0)
         raise DataError(
-            f"A partition of the Dask frame cannot be read ({error}). Mend or replace its file."
+            f"A partition of the Dask frame cannot be read ({error}). Mend or replace its file; "
+            "pass the path of a Parquet folder as the data to have the file named."
         ) from error

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 
 from causalgraph.data.block import Ints, Mask
 from causalgraph.errors import DataError, MethodError, listing, suggestion
+from causalgraph.io.cells import ColumnInfo
 
 T = TypeVar("T")
 Scan = Callable[[Callable[[pd.DataFrame, Ints], Any]], Any]
@@ -18,36 +19,35 @@ Scan = Callable[[Callable[[pd.DataFrame, Ints], Any]], Any]
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Columns that can be scanned. `frame` holds them all, unless they are streamed."""
+    """Normalised columns that can be scanned. `frame` holds them all, unless they are streamed."""
 
     columns: tuple[str, ...]
-    scan: Scan
     frame: pd.DataFrame | None = None
+    scan: Scan | None = None
+    info: Mapping[str, ColumnInfo] = field(default_factory=dict)
     is_shared: bool = False  # the frame may be a view of an array that its owner goes on writing to
 
     @staticmethod
-    def of(frame: pd.DataFrame, columns: Sequence[str], is_shared: bool = False) -> Table:
-        """The table of some columns of a frame in memory."""
-        return Table(
-            tuple(columns), lambda part: part(frame, np.arange(len(frame))), frame, is_shared
-        )
+    def of(frame: pd.DataFrame, columns: Sequence[str]) -> Table:
+        """The table of some columns of a frame in memory, as they are."""
+        return Table(tuple(columns), frame)
 
     def sum(self, part: Callable[[pd.DataFrame, Ints], T | None]) -> T | None:
         """Add up `part(frame, positions)` over the partitions."""
-        result: T | None = self.scan(part)
+        if self.frame is not None:
+            return part(self.frame, np.arange(len(self.frame)))
+        result: T | None = self.scan and self.scan(part)
         return result
 
     def where(self, keep: Callable[[pd.DataFrame], Mask]) -> Table:
         """The table of the rows that `keep` marks."""
         if self.frame is not None:
-            return Table.of(
-                self.frame[list(self.columns)][keep(self.frame)], self.columns, self.is_shared
-            )
+            return replace(self, frame=self.frame[keep(self.frame)])
 
         def scan(part: Callable[[pd.DataFrame, Ints], Any]) -> Any:
-            return self.scan(lambda frame, rows: part(frame[(kept := keep(frame))], rows[kept]))
+            return self.sum(lambda frame, rows: part(frame[(kept := keep(frame))], rows[kept]))
 
-        return Table(self.columns, scan)
+        return replace(self, scan=scan)
 
     def fetch(self, positions: Ints) -> pd.DataFrame:
         """The rows at some ascending positions, in memory."""

@@ -13,7 +13,6 @@ import pandas as pd
 
 from causalgraph.data.block import ByRow
 from causalgraph.data.sample import Sample
-from causalgraph.data.source import open_source
 from causalgraph.diagnostics.balance import standardised_gaps
 from causalgraph.diagnostics.positivity import Overlap, level_overlap
 from causalgraph.diagnostics.targets import TARGETS, in_arm
@@ -157,7 +156,7 @@ def dose_response(
     chosen = method_for("backdoor", method)
     if not isinstance(chosen, AdjustingMethod) or chosen.default_target() != "ate":
         raise MethodError(f"{chosen!r} gives no means for everyone. Use DoublyRobust.")
-    request = Request(estimand, open_source(data), chosen, options)
+    request = Request(estimand, options.open(data), chosen, options)
     named = _named(at)
     sample = _rows(request, chosen, named)
     task = Task(TARGETS["ate"], seed)
@@ -215,7 +214,8 @@ def _rows(request: Request, method: AdjustingMethod, named: list[Any] | None) ->
         return sample
     are_numbers = all(isinstance(arm, Real) for arm in sample.arms)
     if are_numbers and sample.treatment not in request.options.categorical:
-        return method.prepare(request)
+        options = replace(request.options, amounts=(*request.options.amounts, sample.treatment))
+        return method.prepare(replace(request, options=options))
     return sample
 
 

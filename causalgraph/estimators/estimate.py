@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from causalgraph.data.source import open_source
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.display.progress import progress
 from causalgraph.errors import (
@@ -76,7 +75,7 @@ def estimate(
         )
     chosen = method_for(estimand.strategy, method)
     options = Options.of(keywords | {"target": _target(chosen, target)})
-    effect = answer(Request(estimand, open_source(data), chosen, options))
+    effect = answer(Request(estimand, options.open(data), chosen, options))
     warn_of(effect.caveats)
     return effect
 

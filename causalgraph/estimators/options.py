@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, Literal, get_args
@@ -12,7 +12,6 @@ import numpy as np
 from causalgraph.data.block import Floats
 from causalgraph.data.prepare import Reading
 from causalgraph.errors import DataError, MethodError, require_choice, require_whole
-from causalgraph.models.terms import as_names
 
 TargetName = Literal["ate", "att", "atc", "ato", "late", "local"]
 Scale = Literal["difference", "ratio", "odds_ratio"]
@@ -30,17 +29,12 @@ class Options(Reading):
     seed: int = 0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "categorical", as_names(self.categorical, "categorical"))
+        super().__post_init__()
         require_choice("scale", self.scale, get_args(Scale))
         require_choice("missing", self.missing, get_args(Missing))
         require_whole("seed", self.seed, 0)
         if not (isinstance(self.level, Real) and 0 < self.level < 1):
             raise MethodError(f"level must lie between 0 and 1, as 0.95 does, not {self.level!r}.")
-        for name in ("treated", "control"):
-            if np.ndim(level := getattr(self, name)) or not isinstance(level, Hashable):
-                raise MethodError(
-                    f"{name} must be one level, not {level!r}. Merge levels in the data first."
-                )
         for name in ("weights", "cluster", "by"):
             if not isinstance(column := getattr(self, name), str | None):
                 raise MethodError(

@@ -13,7 +13,6 @@ import pandas as pd
 from causalgraph.data.block import Floats
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
-from causalgraph.data.source import open_source
 from causalgraph.diagnostics.calibration import calibration, calibration_caveats
 from causalgraph.diagnostics.positivity import support_of, unsupported_share
 from causalgraph.diagnostics.targets import TARGETS, chances, in_arm
@@ -161,7 +160,7 @@ def propensity(
         raise MethodError("A propensity score needs a backdoor estimand, as identify returns.")
     require_model(model, "propensity")
     known = [model] if isinstance(model, str) else []
-    source = open_source(data)
+    source = options.open(data)
     sample = prepare(source, options, estimand.treatment, None, estimand.adjustment, numbers=known)
     if not sample.arms:
         raise MethodError(

@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Ints, Mask
-from causalgraph.data.prepare import survey
-from causalgraph.data.schema import Cells, in_order, refuse_gaps
+from causalgraph.data.schema import Cells, refuse_gaps, survey
 from causalgraph.data.source import Subgroup
 from causalgraph.errors import CausalGraphError, Caveat, DataError, MethodError
 from causalgraph.estimators.effect import Effect
@@ -32,6 +31,7 @@ class Grouping:
     column: str
     levels: tuple[Any, ...]
     codes: Ints  # by position in the data; -1 where the level is missing
+    notes: list[str]  # on the cells that were changed in reading the column
 
     @staticmethod
     def of(request: Request, column: str) -> Grouping:
@@ -50,10 +50,12 @@ class Grouping:
                 f"{'very many' if found is None else len(found)}. Choose another, or group its "
                 "values first."
             )
-        levels = in_order(found)
+        levels = tallies[column].ordered_levels()
         code_of = {level: code for code, level in enumerate(levels)}
         codes = table.sum(lambda f, _: [Cells(f[column]).mapped(code_of, -1).astype(np.int8)])
-        return Grouping(column, levels, np.concatenate(codes or []))
+        return Grouping(
+            column, levels, np.concatenate(codes or []), table.info[column].notes(column)
+        )
 
     def fit(self, request: Request, whole: Fit, level: Any) -> tuple[Request, Fit]:
         """One level's request and fit: an average of the whole fit if it allows, else a new one."""
@@ -88,6 +90,7 @@ class Grouping:
             caveats += [caveat.within(place) for caveat in own if caveat not in whole.caveats]
         missing = np.count_nonzero(self.codes < 0)
         notes = [f"{missing:,} rows lack {self.column}, and are in no group."] if missing else []
+        notes += [note for note in self.notes if note not in whole.notes]
         whole = replace(whole, caveats=tuple(caveats), notes=(*whole.notes, *notes))
         return _with_groups(whole, groups)
 

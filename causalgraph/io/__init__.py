@@ -1,7 +1,5 @@
-"""Tables in files, as people have them: delimited text, workbooks, Parquet, Stata and SPSS."""
+"""Tables in files. A reader for each format decides layout, and `cells` decides what cells say."""
 
 from .file import File
-from .parquet import is_parquet, parquet_files
-from .table import column_names, read_table
 
-__all__ = ["File", "column_names", "is_parquet", "parquet_files", "read_table"]
+__all__ = ["File"]

@@ -1,30 +1,32 @@
-"""CSV and its kin, compressed or not."""
+"""CSV and its kin, compressed or not. The text is read a block at a time, and never held whole."""
 
 import csv
 import io
-import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
+from typing import Any, TextIO
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from causalgraph.decoding import decode
+from causalgraph.decoding import encoding_of
 from causalgraph.errors import DataError
 
-from .columns import Stored
-from .file import File
-from .names import HEADER_ROWS, Wanted
-from .numbers import decimal_marks
-from .rows import filled_rows, refuse_totals
+from .file import File, Stored
+from .layout import HEADER_ROWS, Wanted, filled_rows, refuse_totals
+from .numbers import decimal_marks, narrowest, plain_codes, plain_numbers
+from .text import MISSING_AMONG_NUMBERS
 
 OPTIONS = ("encoding", "decimal")
 FAILURES = (pa.ArrowException,)
 
-_BLOCK = 1 << 20
-_LINE = re.compile(r"[^\r\n]*(\r\n|\r|\n)|[^\r\n]+")
+_BLOCK = 1 << 18
+_HEAD = 1 << 20
 
 
 def header(file: File, wanted: Wanted) -> Sequence[str]:
@@ -32,28 +34,60 @@ def header(file: File, wanted: Wanted) -> Sequence[str]:
     return _Text(file, wanted).header
 
 
-def load(file: File, wanted: Wanted) -> Stored:
-    """The wanted columns as text, with rows numbered as a spreadsheet would show them."""
+def load(file: File, wanted: Wanted) -> dict[str, Stored]:
+    """The wanted columns, with rows numbered as a spreadsheet would show them."""
     text = _Text(file, wanted)
-    found = {name: text.header.index(cell) for name, cell in wanted.match(text.header).items()}
-    chunks: dict[str, list[pa.Array]] = {name: [] for name in found}
-    masks, skipped, last = [np.empty(0, bool)], list[int](), None
-    for batch in text.batches(skipped):
-        masks.append(filled_rows(batch))
-        if not masks[-1].all():
-            batch = batch.filter(masks[-1])
-        for name, position in found.items():
-            chunks[name].append(batch.column(position))
-        last = batch if len(batch) else last
-    if last is None:
-        raise DataError("There are no rows below the header.")
-    filled, first = np.concatenate(masks), text.position + 2
-    rows = np.arange(first, first + len(filled) + len(skipped))
-    rows = np.delete(rows, np.array(skipped, int) - first)[filled]
-    text.refuse_open_quote(last.columns[-1][-1].as_py() or "", rows[-1])
-    refuse_totals(last, rows[-1])
-    columns = {name: pa.chunked_array(parts) for name, parts in chunks.items()}
-    return Stored(columns, rows, typed=False, usual_decimal=text.usual_decimal())
+    places = {name: text.header.index(cell) for name, cell in wanted.match(text.header).items()}
+    decimal, is_stated = file.decimal or text.usual_decimal(), bool(file.decimal)
+    columns = {at: _Column(decimal, is_stated, name in wanted.codes) for name, at in places.items()}
+    rows = text.read_into(columns)
+    # Where numbers gave way to text, their spelling may matter after all.
+    if mixed := {at: column for at, column in columns.items() if column.restart_as_text()}:
+        text.read_into(mixed)
+    return {name: columns.pop(at).stored(rows) for name, at in places.items()}
+
+
+class _Column:
+    """A growing column. It is held as numbers, which take little memory, while all are plain."""
+
+    def __init__(self, decimal: str | None, is_stated: bool, is_code: bool) -> None:
+        self.decimal, self.is_stated, self.is_code = decimal, is_stated, is_code
+        self.numbers, self.blanked = bytearray(), Counter[str]()
+        self.text: list[pa.Array] | None = None
+
+    def add(self, cells: pa.Array) -> None:
+        if self.text is None:
+            numbers = self._parsed(cells)
+            if numbers is None:
+                is_blank = pc.is_in(pc.utf8_lower(cells), MISSING_AMONG_NUMBERS)
+                self.blanked.update(cells.filter(is_blank).to_pylist())
+                numbers = self._parsed(pc.if_else(is_blank, None, cells))
+            if numbers is not None:
+                self.numbers += numbers.to_numpy(zero_copy_only=False).tobytes()
+                return
+            self.text = []
+        self.text.append(cells.dictionary_encode())
+
+    def restart_as_text(self) -> bool:
+        """Forget the cells if some were taken for numbers in what is no column of numbers."""
+        is_empty = self.blanked and np.isnan(np.frombuffer(self.numbers)).all()
+        if is_wrong := bool(self.numbers and (self.text or is_empty)):
+            self.numbers, self.text = bytearray(), []
+        return is_wrong
+
+    def stored(self, rows: "pd.Index[int]") -> Stored:
+        values: Any
+        if self.text:
+            values = pd.arrays.ArrowExtensionArray(pa.chunked_array(self.text).combine_chunks())
+        else:
+            values = narrowest(np.frombuffer(self.numbers))
+        series, blanked = pd.Series(values, rows, copy=False), {} if self.text else self.blanked
+        return Stored(series, False, self.decimal, self.is_stated, blanked=blanked)
+
+    def _parsed(self, cells: pa.Array) -> pa.Array | None:
+        if self.is_code:
+            return plain_codes(cells)
+        return plain_numbers(cells, self.decimal, self.is_stated)
 
 
 class _Text:
@@ -61,54 +95,70 @@ class _Text:
 
     def __init__(self, file: File, wanted: Wanted) -> None:
         self.path = file.location
-        self.utf8: bytes | None = None
-        # ASCII needs no decoding, so it is streamed from disk instead of being held whole.
-        if file.encoding or not all(b.isascii() and b"\0" not in b for b in self._blocks()):
-            self.utf8 = decode(self._open().read(), file.encoding).encode()
-        self.head = self._head()
+        self.encoding = encoding_of(b"" if file.encoding else self._sample(), file.encoding)
+        with self._open() as text:
+            self.head = text.read(_HEAD).removeprefix("\ufeff")
         self.separator, self.position, self.header = self._find_header(wanted)
+        if "\0" in self.head[:4]:
+            raise UnicodeError("it is not text, or is UTF-16 without a byte-order mark")
         if not any(cell.strip() for cell in self.header):
             raise DataError("The file is empty, or has no row of column names.")
+        below = islice(self._records(self.separator), self.position + 1, None)
+        self.first_rows = [row for row in islice(below, HEADER_ROWS) if "".join(row).strip()]
+        if self._has_row_names():
+            self.header = ["", *self.header]
+        # The header alone, or the rows alone, may end in a separator.
+        first = next(iter(self.first_rows), self.header)
+        shorter, longer = sorted([first, self.header], key=len)
+        self.width = len(self.header if "".join(longer[len(shorter) :]).strip() else first)
+
+    def usual_decimal(self) -> str | None:
+        """The decimal mark that the first rows show, or that goes with the separator."""
+        marks = decimal_marks(self.first_rows)
+        if self.separator == ",":
+            # A quoted "1,2" may be a list, so it casts doubt on the point but proves nothing.
+            return None if marks == {","} else "."
+        if not marks and self.separator != ";":
+            return "."
+        return marks.pop() if len(marks) == 1 else None
+
+    def read_into(self, columns: Mapping[int, _Column]) -> "pd.Index[int]":
+        """Add the cells of each row that is not empty to the columns, and number those rows."""
+        row = first = self.position + 2
+        empty, last = list[int](), None
+        with self._open() as text:
+            lines = (line.removeprefix("\ufeff") for line in text)
+            next(islice(self._reader(lines, self.separator), self.position, None))
+            while block := text.read(_BLOCK) + text.readline():
+                cells = self._line_by_line(block) or self._row_by_row(block, text, row)
+                filled = filled_rows(cells)
+                empty += (row + np.flatnonzero(~filled)).tolist()
+                row += len(cells)
+                if filled.any():
+                    last = cells if filled.all() else cells.filter(filled)
+                    for at, column in columns.items():
+                        column.add(last[at].combine_chunks())
+        if last is None:
+            raise DataError("There are no rows below the header.")
+        rows = pd.RangeIndex(first, row).difference(empty)
+        refuse_totals(last, rows[-1])
+        return rows
+
+    def _line_by_line(self, block: str) -> pa.Table | None:
+        """The block's cells, if each of its lines is one row of the right width."""
         # Arrow cannot skip spaces before a quote, or between aligned columns.
-        if self.separator == " " or re.search(
-            f'[{self.separator}] +"[^{self.separator}\r\n]', self.head
-        ):
-            self.utf8 = self._without_padding()
-            self.head = self._head()
-            self.position, self.header = wanted.header_among(self._records(self.separator))
-
-    def batches(self, skipped: list[int]) -> Iterator[pa.RecordBatch]:
-        """The rows below the header. Blank ones of the wrong width are added to `skipped`."""
-        names = [str(position) for position in range(self._width())]
-        above = islice(self._records(self.separator), self.position + 1)
-        lines = sum(len(_LINE.findall(",".join(row) + "\n")) for row in above)
-        ragged = []
-
-        def on_wrong_width(row: arrow_csv.InvalidRow) -> str:
-            number = row.number - lines + self.position + 1
-            if not row.text.replace(self.separator, "").strip(' \t"\x1a'):
-                skipped.append(number)
-                return "skip"
-            ragged.append(
-                f"Row {number} should have {len(names)} cells but has {row.actual_columns}: "
-                f"{row.text[:80]!r}. Remove it if it is a note; otherwise look for "
-                f"a stray {self.separator!r} or quote, or a file that was cut short."
-            )
-            return "error"
-
-        if not list(islice(_LINE.finditer(self.head), lines, lines + 1)):
-            return
+        if self.separator == " " or ('"' in block and ' "' in block):
+            return None
+        block += "\n" * (block[-1] != "\n")
+        # Arrow's threads abort the process if they hold a Python object at exit, so it gets none.
+        copy = pa.BufferOutputStream()
+        size, names = copy.write(block.encode()), list(map(str, range(self.width)))
         try:
-            yield from arrow_csv.open_csv(
-                self._open(),
-                arrow_csv.ReadOptions(
-                    use_threads=False, block_size=_BLOCK, skip_rows=lines, column_names=names
-                ),
+            cells = arrow_csv.read_csv(
+                pa.BufferReader(copy.getvalue()),
+                arrow_csv.ReadOptions(use_threads=False, block_size=size + 1, column_names=names),
                 arrow_csv.ParseOptions(
-                    delimiter=self.separator,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=on_wrong_width,
+                    delimiter=self.separator, newlines_in_values=True, ignore_empty_lines=False
                 ),
                 arrow_csv.ConvertOptions(
                     check_utf8=False,
@@ -117,78 +167,94 @@ class _Text:
                     strings_can_be_null=True,
                 ),
             )
-        except pa.ArrowInvalid as error:
-            if "straddl" in str(error):
-                ragged.append("A row runs on for over a megabyte. Look for an unclosed quote.")
-            if ragged:
-                raise DataError(ragged[0]) from None
-            raise
+        except pa.ArrowInvalid:
+            return None
+        if '"' in block and len(cells) != block.count("\n"):
+            return None
+        return None if "\n" in (cells.columns[-1][-1].as_py() or "") else cells
 
-    def usual_decimal(self) -> str | None:
-        """The decimal mark that the first rows show, or that goes with the separator."""
-        marks = decimal_marks(self._first_rows())
-        if self.separator == ",":
-            # A quoted "1,2" may be a list, so it casts doubt on the point but proves nothing.
-            return None if marks == {","} else "."
-        if not marks and self.separator != ";":
-            return "."
-        return marks.pop() if len(marks) == 1 else None
+    def _row_by_row(self, block: str, rest: TextIO, first: int) -> pa.Table:
+        """The cells of the rows that begin in the block, which may be padded or span lines."""
+        lines, seen = list(io.StringIO(block)), list[str]()
 
-    def refuse_open_quote(self, last_cell: str, row: int) -> None:
-        """Arrow lets a quote that is never closed take in the rest of the file as one cell."""
-        if re.search("[\r\n]", last_cell) and sum(b.count(b'"') for b in self._blocks()) % 2:
-            raise DataError(f"Row {row} opens a quote that is never closed. Close or remove it.")
+        def remembered() -> Iterator[str]:
+            for line in chain(lines, rest):
+                seen.append(line)
+                yield line
+
+        rows, reader = list[list[str]](), self._reader(remembered(), self.separator)
+        try:
+            while (start := len(seen)) < len(lines):
+                row = next(reader)
+                if any("\n" in cell for cell in row):
+                    self._require_closed(seen[start:])
+                rows.append(self._full(row, first + len(rows)))
+        except csv.Error:
+            raise DataError(
+                f"Row {first + len(rows)} opens a quote that takes in the rows below it: "
+                f"{seen[start].strip()[:80]!r}. Close or remove the quote."
+            ) from None
+        columns = ([cell or None for cell in column] for column in zip(*rows, strict=True))
+        return pa.table({str(at): pa.array(each, pa.string()) for at, each in enumerate(columns)})
+
+    def _require_closed(self, lines: list[str]) -> None:
+        """Raise `csv.Error` unless these lines are one row, with line breaks in a quoted cell."""
+        next(self._reader(iter(lines), self.separator, strict=True))
+        # Two stray quotes can pair up, and then every line between them is a whole row.
+        if (len(lines) - 1) * (self.width - 1) >= 4 and all(
+            line.count(self.separator) == self.width - 1 for line in lines
+        ):
+            raise csv.Error
+
+    def _full(self, row: list[str], number: int) -> list[str]:
+        if len(row) == self.width:
+            return row
+        if not "".join(row).strip(" \t\x1a"):
+            return [""] * self.width
+        raise DataError(
+            f"Row {number} should have {self.width} cells but has {len(row)}: "
+            f"{self.separator.join(row)[:80]!r}. Remove it if it is a note; otherwise look for "
+            f"a stray {self.separator!r} or quote, or a file that was cut short."
+        )
 
     def _find_header(self, wanted: Wanted) -> tuple[str, int, Sequence[str]]:
         candidates = []
-        for separator in ",;\t|":
+        for separator in ",;\t| ":
             position, row = wanted.header_among(self._records(separator))
             if wanted.all_in(row) and len(row) > 1:
                 return separator, position, row
             candidates.append((separator, position, row))
         # Spaces also part the words of a title, so they count only if they give every name.
-        position, row = wanted.header_among(self._records(" "))
-        if wanted.all_in(row) and len(row) > 1:
-            return " ", position, row
-        return max(candidates, key=lambda each: wanted.likeness(each[2]))
+        return max(candidates[:-1], key=lambda each: wanted.likeness(each[2]))
 
-    def _width(self) -> int:
-        """The cells in a row, where only the header or only the rows may end in a separator."""
-        first = next((row for row in self._first_rows() if "".join(row).strip()), self.header)
-        shorter, longer = sorted([first, self.header], key=len)
-        return len(self.header if "".join(longer[len(shorter) :]).strip() else first)
-
-    def _first_rows(self) -> Iterator[list[str]]:
-        return islice(self._records(self.separator), self.position + 1, self.position + HEADER_ROWS)
+    def _has_row_names(self) -> bool:
+        """Whether each row begins with a name that has no heading, as R's `write.table` has it."""
+        rows = self.first_rows[:-1] or self.first_rows  # the head may end within the last
+        return (
+            {len(row) for row in rows} == {len(self.header) + 1}
+            and any(row[-1].strip() for row in rows)
+            and len({row[0] for row in rows}) == len(rows) > 1
+            and not decimal_marks(row[:1] for row in rows)
+        )
 
     def _records(self, separator: str) -> Iterator[list[str]]:
         # Under the wrong separator a wide row is one cell, too long for the csv module.
         with suppress(csv.Error):
-            lines = (line.group() for line in _LINE.finditer(self.head))
-            yield from csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            yield from self._reader(io.StringIO(self.head), separator)
 
-    def _without_padding(self) -> bytes:
-        lines = io.StringIO(self._open().read().decode(), newline=None)
-        rows = csv.reader(
-            (line.strip(" \n") + "\n" for line in lines),
-            delimiter=self.separator,
-            skipinitialspace=True,
-            strict=True,
-        )
-        text = io.StringIO()
-        try:
-            csv.writer(text, delimiter=self.separator).writerows(rows)
-        except csv.Error as error:
-            raise DataError(f"A quote is misplaced by line {rows.line_num} ({error}).") from None
-        return text.getvalue().encode()
+    @staticmethod
+    def _reader(lines: Iterator[str], separator: str, strict: bool = False) -> Iterator[list[str]]:
+        trimmed = (line.strip(" \n") + "\n" for line in lines)
+        return csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=strict)
 
-    def _head(self) -> str:
-        return next(self._blocks(), b"").decode(errors="ignore")
+    def _open(self) -> TextIO:
+        return io.TextIOWrapper(pa.input_stream(self.path), self.encoding)
 
-    def _open(self) -> pa.NativeFile:
-        return pa.input_stream(self.path) if self.utf8 is None else pa.BufferReader(self.utf8)
-
-    def _blocks(self) -> Iterator[bytes]:
-        with self._open() as stream:
-            while block := stream.read(_BLOCK):
-                yield block
+    def _sample(self) -> bytes:
+        """The first block that is not ASCII, and so shows the encoding, in whole characters."""
+        with pa.input_stream(self.path) as stream:
+            while (block := stream.read(_BLOCK)) and block.isascii():
+                pass
+            while not block[-2:].isascii() and len(block) < _HEAD and (more := stream.read(2)):
+                block += more
+            return bytes(block)

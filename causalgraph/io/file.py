@@ -1,10 +1,17 @@
-"""A data file, with what its bytes leave open."""
+"""A data file with its options, and a column as a reader finds it there."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
 
 from causalgraph.errors import DataError
 
@@ -30,11 +37,35 @@ class File:
             raise DataError(f"File takes a path, not a {type(self.path).__name__}.")
         if self.decimal not in (None, ".", ","):
             raise DataError(f'decimal must be "." or ",", not {self.decimal!r}.')
+        for name, example in (("encoding", "cp1252"), ("sheet", "Sheet1")):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise DataError(f'{name} must be a name such as "{example}", not {value!r}.')
 
     @property
     def location(self) -> Path:
         """The path, with `~` expanded."""
         return Path(self.path).expanduser()
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A column as its file or frame holds it, indexed as a user would look its rows up."""
+
+    values: pd.Series[Any]
+    is_typed: bool = True  # the format tells numbers from text, so text was meant as text
+    decimal: str | None = "."  # the file's decimal mark; None if it shows none, or both
+    is_stated: bool = False  # the user named that mark
+    labels: Mapping[Any, str] = field(default_factory=dict)  # Stata's or SPSS's value labels
+    blanked: Mapping[str, int] = field(default_factory=dict)  # counts of NA and the like in numbers
+
+
+def from_arrow(cells: pa.Array | pa.ChunkedArray, index: pd.Index[Any]) -> pd.Series[Any]:
+    """An Arrow column as a series, with every digit of its whole numbers."""
+    if pa.types.is_decimal(cells.type):
+        cells = cells.cast(pa.float64() if cells.type.scale else pa.string())
+    exact = {pa.bool_(): pd.BooleanDtype(), pa.int64(): pd.Int64Dtype()} if cells.null_count else {}
+    series: pd.Series[Any] = cells.to_pandas(date_as_object=False, types_mapper=exact.get)
+    return series.set_axis(index)
 
 
 @contextmanager
@@ -55,6 +86,8 @@ def reading(path: Path, *failures: type[Exception]) -> Iterator[None]:
             'encoding, as with encoding="cp1251" in cg.File or the study file.'
         ) from None
     except damaged as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
+            raise DataError(f"{path}: {error.strerror}. Check the path.") from None
         raise DataError(
             f"{path}: The file is damaged, cut short or not what its extension says ({error}). "
             "Save or copy it again."

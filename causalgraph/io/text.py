@@ -1,62 +1,112 @@
 """Text cells: stray spaces, spellings of missing, and letter case."""
 
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from typing import Any
+
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Locate = Callable[[pa.Array], str]  # describes the first cell that a mask marks, for a message
 
 NUMBER = r"^[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?$"
+# The only words whose meaning is inferred, each pair as off and on.
+BINARY_WORDS = [
+    ("no", "yes"),
+    ("n", "y"),
+    ("false", "true"),
+    ("control", "treated"),
+    ("control", "treatment"),
+    ("untreated", "treated"),
+]
 
-_MISSING = pa.array(["", ".", "#n/a", "#na", "#null!", "<na>", "n.a.", "n/a", "nan", "null"])
+_MISSING = ["", ".", "#n/a", "#na", "#null!", "<na>", "n.a.", "n/a", "nan", "null"]
 # Among words these can be real levels, such as a dose of "None" or a test result of "-".
-_MISSING_AMONG_VALUES = pa.array(
-    ["-", "--", "\N{EN DASH}", "\N{EM DASH}", "..", "?", "missing", "nat", "none"]
-)
-_FLAGS = pa.array(["yes", "no", "true", "false"])
-_INVISIBLE = r"^[\pZ\s\x00\x{200b}\x{feff}]+|[\pZ\s\x00\x{200b}\x{feff}]+$"
+_DOUBTFUL = ["-", "--", "\N{EN DASH}", "\N{EM DASH}", "..", "?", "missing", "nat", "none"]
+MISSING_AMONG_NUMBERS = pa.array([*_MISSING, *_DOUBTFUL, "na"])
+
+_INVISIBLE = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\0\u200b\ufeff"
+_STRAY_SHARE, _STRAY_ROWS = 0.05, 10
+_MOST_RESPELLED = 200  # among more names than this, such as villages, near twins may both be real
 
 
-def tidy_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """The cells without stray spaces, in one Unicode form, and null where they spell missing.
+def as_text(cell: object, decimal: str | None = None) -> str:
+    """A cell of a column that may mix types, spelled so that it reads back as it is."""
+    if isinstance(cell, float):
+        digits = repr(float(cell)).removesuffix(".0")
+        # A fourth decimal keeps a stored 1.234 from looking as ambiguous as a typed one.
+        return (digits + "0" * (digits[-4:-3] == ".")).replace(".", decimal or ".")
+    return str(pd.Timedelta(cell) if isinstance(cell, timedelta) else cell)
 
-    Whether `NA`, `None` or `-` is a level depends on which other cells occur, though not on how
-    often. To treat batches alike, pass the distinct cells of all of them.
 
-    >>> tidy_text(pa.array([" low", "None", "NA", "n/a"])).to_pylist()
-    ['low', 'None', None, None]
-    >>> tidy_text(pa.array(["FR", "NA"])).to_pylist()
-    ['FR', 'NA']
+def trimmed(cells: pa.Array) -> pa.Array:
+    """The cells without stray spaces, in one Unicode form."""
+    is_ascii = pc.all(pc.string_is_ascii(cells)).as_py()
+    return pc.utf8_trim(cells if is_ascii else pc.utf8_normalize(cells, "NFC"), _INVISIBLE)
+
+
+def spell_missing(levels: pa.Array) -> pa.Array:
+    """Which of a column's distinct cells stand for missing. That may depend on the others.
+
+    >>> spell_missing(pa.array(["low", "None", "NA"])).to_pylist()
+    [False, False, True]
+    >>> spell_missing(pa.array(["FR", "NA"])).to_pylist()
+    [False, False]
     """
-    cells = pc.cast(cells, pa.large_string())
-    distinct = pc.unique(cells)
-    levels = pc.replace_substring_regex(pc.utf8_normalize(distinct, "NFC"), _INVISIBLE, "")
     lower = pc.utf8_lower(levels)
-    missing = pc.is_in(lower, _MISSING)
-    na, doubtful = pc.equal(lower, "na"), pc.is_in(lower, _MISSING_AMONG_VALUES)
-    others = levels.filter(pc.invert(pc.or_(missing, pc.or_(na, doubtful))))
-    flags = share(pc.is_in(pc.utf8_lower(others), _FLAGS)) == 1
-    if flags or share(matches(others, NUMBER + r"|^\d{4}-\d\d-\d\d")) > 0.5:
-        missing = pc.or_(missing, doubtful)
-    if flags or not _are_codes(others):
-        missing = pc.or_(missing, na)
-    tidy = pc.if_else(missing, None, levels).take(pc.index_in(cells, distinct))
-    return tidy.combine_chunks() if isinstance(tidy, pa.ChunkedArray) else tidy
+    possible = pc.is_in(lower, MISSING_AMONG_NUMBERS)
+    if not share(possible):
+        return possible
+    others = levels.filter(pc.invert(possible))
+    is_flag = share(pc.is_in(pc.utf8_lower(others), pa.array(["yes", "no", "true", "false"]))) == 1
+    if is_flag or share(matches(others, NUMBER + r"|^\d{4}-\d\d-\d\d|^-?\d+ days ")) > 0.5:
+        return possible
+    # Among codes such as FR or EMEA, NA is Namibia or North America.
+    has_codes = share(matches(others, "^[A-Z]{2,5}$")) > 0.5 and share(
+        matches(others, "^[A-Z]{2}$")
+    )
+    return pc.is_in(lower, pa.array(_MISSING if has_codes else [*_MISSING, "na"]))
 
 
-def merge_case(cells: pa.Array) -> pa.Array:
-    """The cells with spellings that differ only in case or a final period made one, the commonest.
+def usual_spellings(levels: pa.Array, counts: NDArray[Any]) -> pa.Array:
+    """Each level in the usual spelling of its column, where it differs only as a slip would.
 
-    Where case is all that tells any levels apart, as with genotypes, it is kept.
+    A spelling is a slip if it differs in letter case or a final period from a much commoner one.
 
-    >>> merge_case(pa.array(["Yes", "yes", "Yes", "no"])).to_pylist()
-    ['Yes', 'Yes', 'Yes', 'no']
+    >>> usual_spellings(pa.array(["North", "north", "South"]), np.array([99, 1, 50])).to_pylist()
+    ['North', 'North', 'South']
+    >>> usual_spellings(pa.array(["AA", "Aa", "aa"]), np.array([990, 9, 1])).to_pylist()
+    ['AA', 'Aa', 'aa']
     """
-    counts = pa.Table.from_struct_array(pc.value_counts(cells.drop_null()))
-    levels = counts.sort_by([("counts", "descending"), ("values", "ascending")])["values"]
-    keys = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(levels, "NFKC")), ".")
-    merged = pc.unique(keys)
-    if len(merged) == len(levels) or (len(merged) == 1 and not share(pc.is_in(merged, _FLAGS))):
-        return cells
-    commonest = levels.take(pc.index_in(keys, keys))
-    return commonest.take(pc.index_in(cells, levels)).combine_chunks()
+    if len(levels) > _MOST_RESPELLED:
+        return levels
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for level, count in zip(given := levels.to_pylist(), counts.tolist(), strict=True):
+        if level is not None:
+            spellings[unicodedata.normalize("NFKC", level).casefold().rstrip(".")][level] += count
+    is_binary = binary_words(spellings) is not None
+    if len(spellings) == 1 and not is_binary:  # case is all that tells the levels apart
+        return levels
+    usual: dict[str, str] = {}
+    for rows in spellings.values():
+        commonest = max(sorted(rows), key=rows.__getitem__)
+        strays = rows.total() - rows[commonest]
+        if is_binary or strays <= max(_STRAY_SHARE * rows.total(), _STRAY_ROWS):
+            usual |= dict.fromkeys(rows, commonest)
+    return pa.array([usual.get(level, level) for level in given], levels.type)
+
+
+def binary_words(levels: Collection[Any]) -> dict[Any, int] | None:
+    """1 or 0 for each level, if all of them are words of one pair such as no and yes."""
+    words = {level: str(level).casefold().rstrip(".") for level in levels}
+    for pair in BINARY_WORDS:
+        if all(word in pair for word in words.values()):
+            return {level: pair.index(word) for level, word in words.items()}
+    return None
 
 
 def matches(cells: pa.Array, pattern: str) -> pa.Array:
@@ -67,8 +117,3 @@ def matches(cells: pa.Array, pattern: str) -> pa.Array:
 def share(mask: pa.Array) -> float:
     """The share of true among the values that are not null, or 0 if there are none."""
     return float(pc.mean(mask).as_py() or 0)
-
-
-def _are_codes(levels: pa.Array) -> bool:
-    """Whether these are codes like FR or EMEA, among which NA is Namibia or North America."""
-    return share(matches(levels, "^[A-Z]{2,5}$")) > 0.5 and share(matches(levels, "^[A-Z]{2}$")) > 0

@@ -11,7 +11,6 @@ import pandas as pd
 
 from causalgraph.data.block import ByRow, Ints
 from causalgraph.data.sample import Sample
-from causalgraph.data.source import open_source
 from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.method import Request
 
@@ -57,7 +56,7 @@ def asked_of(request: Request, frame: pd.DataFrame, **options: Any) -> Request:
     """The request on a frame from `fetch`, with some options changed."""
     categorical = tuple(name for name in request.options.categorical if name in frame)
     changed = replace(request.options, categorical=categorical, by=None, **options)
-    return replace(request, source=open_source(frame), options=changed)
+    return replace(request, source=request.source.with_rows(frame), options=changed)
 
 
 def influence_of(fit: Fit, scale: str) -> ByRow:

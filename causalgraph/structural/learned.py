@@ -12,7 +12,6 @@ from numpy.random import Generator
 from causalgraph.data.block import Array, Block, Floats, ones
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
-from causalgraph.data.source import open_source
 from causalgraph.diagnostics.positivity import REFUSE_ABOVE, WARN_ABOVE, least_chance
 from causalgraph.diagnostics.targets import chances
 from causalgraph.display.text import number
@@ -69,15 +68,15 @@ def latent_projection(graph: Graph) -> Graph:
 
 def read_nodes(data: object, nodes: Sequence[str], reading: Reading) -> Sample:
     """The checked columns of all nodes. One with two values, such as 0 and 1, is a category."""
-    names = list(dict.fromkeys([*nodes, *reading.categorical]))
-    frame = open_source(data).table(names).whole("Fitting a structural model")
+    source = reading.open(data)
+    frame = source.table(nodes).whole("Fitting a structural model")
     if (rows := len(frame.dropna()) if reading.missing == "drop" else len(frame)) < _LEAST_ROWS:
         raise DataError(f"A fit needs at least {_LEAST_ROWS} complete rows, and there are {rows}.")
     pairs = [
         name for name in nodes if frame[name].dtype.kind in "biuf" and frame[name].nunique() <= 2
     ]
     reading = replace(reading, categorical=(*reading.categorical, *pairs))
-    return prepare(open_source(frame), reading, None, None, nodes)
+    return prepare(source.with_rows(frame), reading, None, None, nodes)
 
 
 def learn(sample: Sample, node: str, parents: Sequence[str]) -> Mechanism:

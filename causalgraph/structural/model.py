@@ -11,8 +11,7 @@ import pandas as pd
 from pandas.api.types import is_list_like, is_scalar
 
 from causalgraph.data.block import Array
-from causalgraph.data.prepare import survey
-from causalgraph.data.schema import refuse_gaps
+from causalgraph.data.schema import refuse_gaps, survey
 from causalgraph.data.source import open_source
 from causalgraph.data.table import Table, present
 from causalgraph.display.progress import progress
@@ -86,12 +85,15 @@ class StructuralModel(Printable, Result):
         data: object,
         *,
         categorical: Sequence[str] = (),
+        amounts: Sequence[str] = (),
+        missing_codes: Mapping[str, Sequence[Any]] | None = None,
         missing: Literal["error", "drop"] = "error",
     ) -> StructuralModel:
         """Learn each node from its parents, with the `Spline` model.
 
         A number is a mean plus noise like the data's own, within the data's support. A category
         follows a logit. Text, columns with two values and those in `categorical` are categories.
+        `amounts` and `missing_codes` are as for `estimate`.
 
         >>> data = pd.DataFrame({"x": np.arange(20.0), "y": 3 * np.arange(20.0)})
         >>> cg.StructuralModel.fit("x -> y", data).sample(1, do={"x": 5})["y"].round(6).item()
@@ -99,7 +101,9 @@ class StructuralModel(Printable, Result):
         """
         graph = latent_projection(graph if isinstance(graph, Graph) else Graph(graph))
         require_choice("missing", missing, ("error", "drop"))
-        reading = Options(categorical=categorical, missing=missing)
+        reading = Options(
+            categorical=categorical, amounts=amounts, missing_codes=missing_codes, missing=missing
+        )
         sample = read_nodes(data, graph.nodes, reading)
         nodes = progress(graph.nodes, "Mechanisms")
         return cls(graph, {node: learn(sample, node, graph.parents(node)) for node in nodes})

@@ -118,7 +118,7 @@ def _estimate(plan: Plan, source: Source) -> cg.Effect:
     except DataError as error:
         # A misspelt model passes for a column of known scores until the data are read.
         name = getattr(plan.method, "propensity", None)
-        if isinstance(name, str) and f"no column {name!r}" in str(error):
+        if isinstance(name, str) and not source.table((), [name]).columns:
             raise DataError(f"{error} Nor is it a model.{suggestion(name, MODELS)}") from None
         raise
 

@@ -118,7 +118,7 @@ def test_rows_go_only_when_asked(data, method):
             lambda d: d.assign(a=d["a"].astype(object).where(d.index != 17, "n/k")),
             "row 17 has 'n/k'",
         ),
-        (lambda d: d.assign(a=d["a"].astype(str).where(d.index != 17, "?")), r"row 17 has '\?'"),
+        (lambda d: d.assign(a=d["a"].astype(str).where(d.index != 17, "x")), "row 17 has 'x'"),
         (lambda d: d.assign(y=d["y"].astype(str).where(d.index != 5, "lost")), "row 5 has 'lost'"),
         (lambda d: d.assign(a=[f"p{i}" for i in d.index]), "'a' has 1,500 .* row identifier"),
         (lambda d: d.assign(a=[[i] for i in d.index]), "one number or one word"),

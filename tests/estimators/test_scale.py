@@ -103,7 +103,7 @@ def test_terms_chosen_on_a_pilot_and_groups_agree_too(parts, folder, monkeypatch
 
 def test_text_is_tidied_across_parts(parts, tmp_path):
     for i, part in enumerate(parts):
-        spelled = part["town"].str.upper() + " " if i == 1 else part["town"]
+        spelled = (part["town"] + " " * i).mask(part.index % 200 == 0, part["town"].str.upper())
         (tmp_path / f"part={i}").mkdir()
         part.assign(town=spelled).to_parquet(tmp_path / f"part={i}" / "0.parquet")
     assert_same(*(cg.estimate(ESTIMAND, d, **KEYWORDS) for d in (tmp_path, pd.concat(parts))))
@@ -126,7 +126,7 @@ def test_a_damaged_or_changed_file_is_named(parts, tmp_path):
         cg.estimate(ESTIMAND, tmp_path, missing="drop")
     with pytest.raises(cg.DataError, match="has changed"):
         effect.balance()
-    with pytest.raises(cg.DataError, match=r"torn\.parquet"):
+    with pytest.raises(cg.DataError, match="partition of the Dask frame"):
         cg.estimate(ESTIMAND, dd.read_parquet(tmp_path), missing="drop")
 
 

@@ -2,19 +2,19 @@ import pandas as pd
 import pytest
 
 from causalgraph.errors import DataError
-from causalgraph.io import File, read_table
+from causalgraph.io import File
 
 
 @pytest.fixture
-def column(tmp_path):
-    def read(cells, separator=",", beside="1", identifiers=(), **options):
+def column(read, tmp_path):
+    def cells_of(cells, separator=",", beside="1", identifiers=(), **options):
         rows = [f"x{separator}other", *(f'"{cell}"{separator}{beside}' for cell in cells)]
         (tmp_path / "data.csv").write_text("\n".join(rows), encoding="utf-8")
         file = File(tmp_path / "data.csv", encoding="utf-8", **options)
-        x = read_table(file, ["x"], identifiers=identifiers)["x"]
+        x = read(file, ["x"], identifiers=identifiers)["x"]
         return [None if pd.isna(cell) else cell for cell in x]
 
-    return read
+    return cells_of
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_identifiers_stay_distinct(column, cells, labels):
         "%d%b%Y",
         "%d %B %Y",
         "%b %d, %Y",
-        "%Y-%m-%dT%H:%M:%SZ",
+        "%Y-%m-%dT%H:%M:%S",
         "%d/%m/%Y %H:%M",
         "%m/%d/%Y %I:%M %p",
         "%A, %B %d, %Y",

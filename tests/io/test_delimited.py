@@ -3,8 +3,9 @@ import gzip
 import pytest
 
 from causalgraph.errors import DataError
-from causalgraph.io import File, column_names, read_table
-from causalgraph.io.names import Wanted
+from causalgraph.io import File
+from causalgraph.io.formats import column_names
+from causalgraph.io.layout import Wanted
 
 CLEAN = "city,t,y\nSão Paulo,Yes,1.5\nMálaga,No,-20.25\nSão Paulo,Yes,3\n"
 EXPECTED = {
@@ -45,31 +46,31 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_way_of_saving_gives_the_clean_table(saved, variant):
-    table = read_table(saved(VARIANTS[variant]), ["city", "t", "y"])
+def test_every_way_of_saving_gives_the_clean_table(read, saved, variant):
+    table = read(saved(VARIANTS[variant]), ["city", "t", "y"])
     assert table.to_dict("list") == EXPECTED
 
 
-def test_compressed(saved):
+def test_compressed(read, saved):
     file = saved(gzip.compress(CLEAN.encode()), "data.csv.gz")
-    assert read_table(file, list(EXPECTED)).to_dict("list") == EXPECTED
+    assert read(file, list(EXPECTED)).to_dict("list") == EXPECTED
 
 
-def test_only_the_asked_columns_come_back(saved):
-    table = read_table(saved(CLEAN), ["y"], optional=["age", "T"])
+def test_only_the_asked_columns_come_back(read, saved):
+    table = read(saved(CLEAN), ["y"], optional=["age", "T"])
     assert list(table) == ["y", "T"]
 
 
-def test_the_index_is_the_row_that_a_spreadsheet_shows(saved):
+def test_the_index_is_the_row_that_a_spreadsheet_shows(read, saved):
     file = saved('Title\n\na,b,note\n1,2,"two\nlines"\n\n \n,,kept\n5,6,\n')
-    table = read_table(file, ["a", "b"])
+    table = read(file, ["a", "b"])
     assert table.index.tolist() == [4, 7, 8]
     assert table["a"].isna().tolist() == [False, True, False]
 
 
-def test_a_late_cell_counts_in_a_file_of_many_blocks(saved):
+def test_a_late_cell_counts_in_a_file_of_many_blocks(read, saved):
     body = "1,2,some words to fill the row\n" * 80_000
-    table = read_table(saved(f"a,b,c\n{body} \n0.5,oops,x\n"), ["a", "b"])
+    table = read(saved(f"a,b,c\n{body} \n0.5,oops,x\n"), ["a", "b"])
     assert table.iloc[-1].tolist() == [0.5, "oops"]
     assert table.index[-1] == 80_003
 
@@ -90,32 +91,32 @@ def test_a_late_cell_counts_in_a_file_of_many_blocks(saved):
         ("a,b,b\n1,2,3\n", "More than one column"),
     ],
 )
-def test_a_faulty_file_is_named_with_its_fault(saved, content, message):
+def test_a_faulty_file_is_named_with_its_fault(read, saved, content, message):
     with pytest.raises(DataError, match=f"data.csv: .*{message}"):
-        read_table(saved(content), ["a", "b"])
+        read(saved(content), ["a", "b"])
 
 
-def test_a_truncated_archive_is_refused(saved):
+def test_a_truncated_archive_is_refused(read, saved):
     whole = gzip.compress("".join(f"{n},{n * n}\n" for n in range(999)).encode())
     with pytest.raises(DataError, match="cut short"):
-        read_table(saved(whole[:-200], "data.csv.gz"), ["a"])
+        read(saved(whole[:-200], "data.csv.gz"), ["a"])
 
 
-def test_a_wrong_path_or_option_is_explained(saved, tmp_path):
+def test_a_wrong_path_or_option_is_explained(read, saved, tmp_path):
     saved(CLEAN)
     with pytest.raises(DataError, match=r"Did you mean 'data\.csv'"):
-        read_table(File(tmp_path / "date.csv"), ["y"])
+        read(File(tmp_path / "date.csv"), ["y"])
     with pytest.raises(DataError, match="sheet has no meaning"):
-        read_table(saved(CLEAN, sheet="First"), ["y"])
+        read(saved(CLEAN, sheet="First"), ["y"])
     with pytest.raises(DataError, match="decimal must be"):
         File("data.csv", decimal=";")
 
 
-def test_a_named_encoding_is_used(saved):
+def test_a_named_encoding_is_used(read, saved):
     file = saved("y,город\n1,Пермь".encode("koi8-r"), encoding="koi8-r")
-    assert read_table(file, ["город"]).iloc[0, 0] == "Пермь"
+    assert read(file, ["город"]).iloc[0, 0] == "Пермь"
     with pytest.raises(DataError, match="encoding="):
-        read_table(File(file.path, encoding="utf-8"), ["y"])
+        read(File(file.path, encoding="utf-8"), ["y"])
 
 
 @pytest.mark.parametrize("wanted", [[], ["y"], ["y", "absent"]])
@@ -132,8 +133,8 @@ def test_an_exact_name_wins_and_is_not_shared():
         Wanted(["x", "X"]).match(["X"])
 
 
-def test_utf16_without_its_mark_asks_for_the_encoding(tmp_path):
+def test_utf16_without_its_mark_asks_for_the_encoding(read, tmp_path):
     (path := tmp_path / "data.csv").write_text("x,y\n1,2\n", encoding="utf-16-le")
     with pytest.raises(DataError, match="name the encoding"):
-        read_table(File(path), ["x"])
-    assert read_table(File(path, encoding="utf-16-le"), ["x"])["x"].tolist() == [1]
+        read(File(path), ["x"])
+    assert read(File(path, encoding="utf-16-le"), ["x"])["x"].tolist() == [1]

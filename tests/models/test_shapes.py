@@ -51,9 +51,9 @@ def test_jumps_are_named_in_the_coefficient_table():
 
 def test_a_far_value_does_not_hide_a_column(data):
     clean = cg.estimate(ESTIMAND, data)
-    data.loc[7, "a"] = 9999
+    data.loc[7, "a"] = 4321
     assert cg.estimate(ESTIMAND, data).value == pytest.approx(clean.value, abs=clean.se / 2)
-    with pytest.warns(cg.CausalGraphWarning, match="Row 7 has a = 9999"):
+    with pytest.warns(cg.CausalGraphWarning, match="Row 7 has a = 4321"):
         effect = cg.estimate(ESTIMAND, data, cg.DoublyRobust(cg.Spline(), cg.Spline()))
     assert effect.ci[0] < 1 < effect.ci[1]
 
@@ -102,7 +102,7 @@ def test_no_ratio_is_made_from_no_events(data, method):
 
 
 def test_a_stray_code_does_not_make_a_dose(data):
-    with pytest.raises(cg.DataError, match="0 and 1 in nearly every row, but also 9"):
+    with pytest.raises(cg.DataError, match="9 in 3 rows"):
         cg.estimate(ESTIMAND, data.assign(t=data["t"].mask(data.index < 3, 9)))
 
 

@@ -54,9 +54,9 @@ def test_results_keep_their_format_and_their_bytes(cli, tmp_path):
 
 
 def test_estimates_agree_with_the_library_and_share_one_reading(run, data, monkeypatch, no_plots):
-    readings, read_table = [], source.read_table
+    readings, read_columns = [], source.read_columns
     monkeypatch.setattr(
-        source, "read_table", lambda *a, **k: readings.append(a) or read_table(*a, **k)
+        source, "read_columns", lambda *a, **k: readings.append(a) or read_columns(*a, **k)
     )
     text = """
     cluster = "school"

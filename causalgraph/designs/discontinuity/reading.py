@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Floats
-from causalgraph.data.prepare import prepare, require_numbers, survey
+from causalgraph.data.prepare import open_questions, prepare
+from causalgraph.data.questions import refuse_open
 from causalgraph.data.sample import Sample
-from causalgraph.data.schema import Cells
-from causalgraph.data.source import open_source
+from causalgraph.data.schema import Cells, require_numbers, survey
 from causalgraph.designs.discontinuity.bandwidth import SIDE_NAMES
 from causalgraph.designs.discontinuity.sides import Sides, sides_of
 from causalgraph.designs.iv.compliers import treatment_amount
@@ -38,17 +38,23 @@ def read_rows(request: Request) -> Rows:
     running, cutoff = design.running, design.cutoff_in_words
     labels = [name for name in [options.cluster] if name is not None]
     columns = [*design.columns, *filter(None, [options.weights]), *labels]
-    table = request.source.table(list(dict.fromkeys(columns)), identifiers=labels)
+    # A cutoff that names no zone is on the column's own clock.
+    local = [running] if isinstance(design.cutoff, datetime) and not design.cutoff.tzinfo else []
+    table = request.source.table(list(dict.fromkeys(columns)), identifiers=labels, local=local)
     frame = table.whole("LocalPolynomial")
+    tallies = survey(table, [running], set())[2]
+    refuse_open(open_questions(table, tallies, options, None, running, ()))
     if not isinstance(design.cutoff, datetime):
-        require_numbers(running, survey(table, [running], set())[2][running])
+        require_numbers(running, tallies[running])
     x = _from_cutoff(frame[running], design.cutoff)
     _require_both_sides(frame, x, request)
     # The running variable may serve as the clusters too, so its own column stays as it is.
     offset = running if running not in (options.cluster, options.weights) else f"{running} - cutoff"
     frame[offset], frame[_SIDE] = x, x >= 0
     treatment = design.treatment or _SIDE
-    sample = prepare(open_source(frame), options, treatment, design.outcome, [], numbers=[offset])
+    sample = prepare(
+        request.source.with_rows(frame), options, treatment, design.outcome, [], numbers=[offset]
+    )
     block = sample.whole("LocalPolynomial")
     baseline = float(block.y[np.abs(block.columns[offset]).argmin()])
     values = [block.y - baseline]
@@ -91,9 +97,12 @@ def _from_cutoff(column: pd.Series[Any], cutoff: float | datetime) -> Floats:
         )
     if column.dtype.kind == "m":
         return Cells(column).numbers() / DAY.total_seconds() - cutoff
-    if column.dtype in ("float32", "Float32"):  # or a row at a cutoff of 0.7 would fall below it
-        cutoff = float(np.float32(cutoff))
-    return Cells(column).numbers() - cutoff
+    values = Cells(column).numbers()
+    # Values that were ever stored as float32 hold 3.1 as 3.0999999, which is still the cutoff.
+    with np.errstate(over="ignore"):
+        if cutoff % 1 and np.array_equal(values, values.astype(np.float32), equal_nan=True):
+            cutoff = float(np.float32(cutoff))
+    return values - cutoff
 
 
 def _dates(column: pd.Series[Any]) -> pd.Series[Any]:
@@ -103,5 +112,4 @@ def _dates(column: pd.Series[Any]) -> pd.Series[Any]:
     try:
         return pd.to_datetime(column, format="ISO8601")
     except (TypeError, ValueError) as error:
-        reason = str(error).split(". ")[0].splitlines()[0]
-        raise DataError(f"{column.name!r} should hold dates: {reason}. {way_out}") from error
+        raise DataError(f"{column.name!r} should hold dates. {way_out}") from error

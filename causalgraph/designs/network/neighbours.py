@@ -114,7 +114,7 @@ def _survey(source: Source, options: Options, network: Any, model: AnyModel) -> 
 
     def complete_in(covariates: Iterable[str], numbers: Iterable[str] = ()) -> Sample:
         coded = tuple(name for name in options.categorical if name in network.columns)
-        reading = Reading(options.treated, options.control, coded, "drop")
+        reading = Reading(options.treated, options.control, coded, "drop", amounts=options.amounts)
         return prepare(source, reading, network.treatment, None, [*covariates], numbers=[*numbers])
 
     recorded = complete_in(())

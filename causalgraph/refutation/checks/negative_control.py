@@ -110,7 +110,9 @@ def _effect_on(effect: Any, estimand: object) -> Any:
 
 def _answer(effect: Effect, estimand: object) -> Any:
     """The default estimator's answer, unless only the effect's own method can keep its rows."""
-    options = replace(effect.request.options, scale="difference", missing="drop", by=None)
+    options = replace(
+        effect.request.options, scale="difference", missing="drop", by=None, event=None
+    )
     source = effect.request.subgroup or effect.request.source
     request = replace(effect.request, estimand=estimand, source=source, options=options)
     trim = getattr(effect.method, "trim", None)

@@ -1,6 +1,6 @@
-"""Reading a table from a file of any format.
+"""Choosing the reader for a file.
 
-Each format is a module with `header` and `load`, the `OPTIONS` of `File` that it takes, and the
+Each reader is a module with `header` and `load`, the `OPTIONS` of `File` that it takes, and the
 `FAILURES` that its library raises on a damaged file.
 """
 
@@ -8,38 +8,25 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
-import pandas as pd
-
 from causalgraph.errors import DataError, suggestion
 
-from .columns import Stored
-from .file import File, reading
-from .names import Wanted
+from .file import File, Stored, reading
+from .layout import Wanted
 from .parquet import is_parquet
 
 _FORMATS = {
     **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "workbook"),
-    **dict.fromkeys([".dta", ".sav", ".zsav"], "labelled"),
+    **dict.fromkeys([".dta", ".sav", ".zsav", ".xpt", ".sas7bdat"], "statistical"),
 }
-_FOREIGN = ".7z .arrow .feather .json .jsonl .pickle .pkl .rda .rdata .rds .sas7bdat .xpt .xz .zip"
+_FOREIGN = ".7z .arrow .feather .json .jsonl .pickle .pkl .rda .rdata .rds .xz .zip"
 
 
-def read_table(
-    file: File,
-    columns: Sequence[str],
-    *,
-    optional: Sequence[str] = (),
-    identifiers: Sequence[str] = (),
-) -> pd.DataFrame:
-    """The `columns`, and those of `optional` that are there, under the names asked for.
-
-    The index holds the numbers by which a user would look the rows up. Columns that are also
-    named in `identifiers` are labels, and keep their letter case and every digit.
-    """
+def read_columns(file: File, wanted: Wanted) -> dict[str, Stored]:
+    """The wanted columns as the file stores them, under the names asked for."""
     reader = _reader(file)
     with reading(file.location, *reader.FAILURES):
-        stored: Stored = reader.load(file, Wanted(columns, optional))
-        return stored.into_frame(identifiers, file.decimal)
+        columns: dict[str, Stored] = reader.load(file, wanted)
+        return columns
 
 
 def column_names(file: File, wanted: Sequence[str] = ()) -> list[str]:
@@ -57,7 +44,7 @@ def _reader(file: File) -> ModuleType:
             raise DataError(f"There is no such file.{suggestion(path.name, beside)}")
         if suffix in _FOREIGN.split():
             raise DataError(
-                f"{suffix} files are not read. Save it as CSV, Excel, Parquet, Stata or SPSS."
+                f"{suffix} files are not read. Save it as CSV, Excel, Parquet, Stata, SPSS or SAS."
             )
         name = "parquet" if is_parquet(path) else _FORMATS.get(suffix, "delimited")
         reader = import_module(f".{name}", __package__)

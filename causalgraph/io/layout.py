@@ -1,14 +1,21 @@
-"""Finding the asked-for columns in a header, and the header among a file's first rows."""
+"""The layout of a table: its header, the wanted columns in it, and rows that are not data."""
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from causalgraph.errors import DataError, listing, suggestion
 
 HEADER_ROWS = 100
+
+_TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale"}
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,7 @@ class Wanted:
 
     columns: Sequence[str]
     optional: Sequence[str] = ()
+    codes: Collection[str] = ()  # those whose spelling matters, so that 1.10 is not 1.1
 
     def match(self, header: Sequence[str]) -> dict[str, str]:
         """Each asked name's spelling in the header, whatever its case, spaces or Unicode form.
@@ -73,6 +81,27 @@ class Wanted:
                 return position, row
             seen.append((position, row))
         return max(seen, key=lambda each: self.likeness(each[1]), default=(0, []))
+
+
+def filled_rows(cells: pa.Table) -> NDArray[np.bool_]:
+    """Which rows hold anything. One with cells only in unwanted columns is data, with gaps."""
+    filled = np.zeros(len(cells), bool)
+    for column in cells.columns:
+        filled |= ~pc.utf8_is_space(column).fill_null(True).to_numpy()
+        if filled.all():
+            break
+    return filled
+
+
+def refuse_totals(cells: pa.Table, last_row: int) -> None:
+    """Raise if the last row is labelled as a total, which would pass for one very large unit."""
+    for column in cells.columns:
+        label = column[-1].as_py() or ""
+        if label.strip(" :").casefold() in _TOTALS and label not in column[:-1].to_pylist():
+            raise DataError(
+                f"Row {last_row} is labelled {label!r}, so it seems to hold totals. Remove it, "
+                "or move it up if it is data."
+            )
 
 
 def _folded(name: str) -> str:

@@ -1,0 +1,292 @@
+"""The one normaliser: what the cells of a column say, whether a file or a frame holds them.
+
+Text is interpreted through its distinct cells and their counts, so the partitions of a stream can
+share one interpretation. Every cell that changes is counted.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import date
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from .dates import spelled_dates, spelled_durations
+from .file import Stored, from_arrow
+from .numbers import has_leading_zeros, narrowest, plain_numbers, spelled_numbers, unit_of
+from .text import (
+    NUMBER,
+    Locate,
+    as_text,
+    binary_words,
+    matches,
+    share,
+    spell_missing,
+    trimmed,
+    usual_spellings,
+)
+
+_MOST_ALIASES = 30
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What the user, or a column's role, says of the column.
+
+    "codes" are levels as they are spelled, "identifiers" keep their letter case too, "amounts" are
+    numbers whatever their labels, and "local" times stay on their own clock.
+    """
+
+    kind: Literal["any", "codes", "identifiers", "amounts", "local"] = "any"
+    missing: tuple[Any, ...] = ()  # the codes that stand for missing
+
+
+@dataclass
+class ColumnInfo:
+    """What normalising a column changed, and what its values no longer show."""
+
+    changed: Counter[str] = field(default_factory=Counter)  # the number of cells, by how
+    examples: dict[str, str] = field(default_factory=dict)  # by how
+    labels: dict[Any, str] = field(default_factory=dict)  # of values that stay numbers
+    aliases: dict[Any, Any] = field(default_factory=dict)  # from a code or spelling to its value
+    unit: str | None = None
+
+    def count(self, how: str, cells: float, example: str) -> None:
+        """Record that some cells were changed."""
+        if cells:
+            self.changed[how] += int(cells)
+            self.examples.setdefault(how, example)
+
+    def __add__(self, other: ColumnInfo) -> ColumnInfo:
+        examples = other.examples | self.examples
+        return replace(self, changed=self.changed + other.changed, examples=examples)
+
+    def notes(self, name: str) -> list[str]:
+        """A sentence for each kind of change."""
+        return [
+            f"In {name}, {count:,} cells were {how}, such as {self.examples[how]}."
+            if count > 1
+            else f"In {name}, 1 cell was {how}: {self.examples[how]}."
+            for how, count in self.changed.items()
+        ]
+
+
+def normalise(
+    name: str, stored: Stored, rule: Rule, counts: NDArray[Any] | None = None
+) -> tuple[pd.Series[Any], ColumnInfo]:
+    """A column as numbers, dates, flags, a category or text, and what that changed.
+
+    It stays text if it has identifiers, or digits that may be codes. With `counts`, each cell
+    stands for so many rows.
+
+    >>> values, info = normalise("x", Stored(pd.Series(["1,200.5", "n/a", "3"])), Rule())
+    >>> values.tolist(), info.notes("x")[0]
+    ([1200.5, nan, 3.0], "In x, 1 cell was read as missing: 'n/a'.")
+    """
+    info, values = ColumnInfo(), native(stored.values)
+    for spelling, cells in stored.blanked.items():
+        info.count("read as missing", cells, repr(spelling))
+    if is_text(values):
+        # Python's objects may be numbers among text, as a workbook's cells may.
+        stored = replace(stored, values=values, is_typed=stored.is_typed and values.dtype != object)
+        values = _from_text(name, stored, rule, counts, info)
+    if rule.missing:
+        said = {str(code).casefold() for code in rule.missing}
+        labelled = [code for code, label in stored.labels.items() if label.casefold() in said]
+        values = _without_codes(values, [*rule.missing, *labelled], counts, info)
+    if stored.labels and values.dtype.kind in "iuf" and rule.kind != "identifiers":
+        values = _labelled(values, stored.labels, rule, info)
+    return values.rename(name), info
+
+
+def native(column: pd.Series[Any]) -> pd.Series[Any]:
+    """The column in a type of pandas' own, where it holds Arrow's dates or Python's objects."""
+    if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "Mm":
+        return from_arrow(pa.array(column), column.index).rename(str(column.name))
+    if column.dtype != object:
+        return column
+    kind = pd.api.types.infer_dtype(column)
+    if kind in ("date", "datetime"):
+        is_zoned = any(getattr(cell, "tzinfo", None) for cell in column.dropna()[:1])
+        return pd.to_datetime(column, utc=is_zoned)
+    return column.astype("boolean") if kind == "boolean" else column.infer_objects()
+
+
+def is_text(column: pd.Series[Any]) -> bool:
+    """Whether a column holds text, perhaps among other things, or Python's numbers and times."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.cat.categories.inferred_type == "string"
+    if isinstance(column.dtype, pd.ArrowDtype):
+        kind = column.dtype.pyarrow_dtype
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        return kind in (pa.string(), pa.large_string(), pa.string_view())
+    if column.dtype == object:
+        return all(map(pd.api.types.is_scalar, column[:100]))
+    return isinstance(column.dtype, pd.StringDtype)
+
+
+def distinct_text(column: pd.Series[Any]) -> tuple[NDArray[Any], pa.Array]:
+    """The distinct cells of a column as text, and each cell's place among them, or -1."""
+    if isinstance(column.dtype, pd.CategoricalDtype) and is_text(column):
+        return column.cat.codes.to_numpy(), pa.array(column.cat.categories.tolist(), pa.string())
+    if column.dtype == object or not is_text(column):
+        codes, distinct = pd.factorize(column)
+        return codes, pa.array(map(as_text, distinct), pa.string())
+    cells = pa.array(column).dictionary_encode()
+    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+    return cells.indices.fill_null(-1).to_numpy(), cells.dictionary.cast(pa.string())
+
+
+def _from_text(
+    name: str, stored: Stored, rule: Rule, weights: NDArray[Any] | None, info: ColumnInfo
+) -> pd.Series[Any]:
+    column = stored.values
+    try:
+        codes, given = distinct_text(column)
+    except TypeError:  # lists among the cells, which are refused where the column is used
+        return column
+    counts = np.bincount(np.add(codes, 1, dtype=np.intp), weights, len(given) + 1)[1:]
+    is_category = isinstance(column.dtype, pd.CategoricalDtype)
+
+    def locate(mask: pa.Array) -> str:
+        first = pc.index(mask, True).as_py()
+        row = f", row {column.index[int(np.argmax(codes == first))]}" * (weights is None)
+        return f"{given[first].as_py()!r} (column {name!r}{row})"
+
+    def record(how: str, mask: pa.Array, values: pa.Array | None = None) -> None:
+        if len(marked := np.flatnonzero(mask.fill_null(False).to_numpy(False) & (counts > 0))):
+            became = "" if values is None else f" as {_shown(values[marked[0]].as_py())}"
+            info.count(how, counts[marked].sum(), f"{given[marked[0]].as_py()!r}{became}")
+
+    cells = trimmed(given)
+    named = [f"{code}{end}".lower() for code in rule.missing for end in ("", ".0")]
+    is_coded = pc.is_in(pc.utf8_lower(cells), pa.array(named, pa.string())) if named else False
+    is_missing = pc.or_(spell_missing(pc.if_else(is_coded, "", cells)), is_coded)
+    record("read as missing", pc.and_(is_missing, pc.not_equal(cells, "")))
+    cells = pc.if_else(is_missing, None, cells)
+    if is_category and rule.kind in ("any", "local"):
+        rule = replace(rule, kind="codes")
+    read = _interpreted(cells, stored, rule, locate)
+    if read is None or read.type == pa.string():
+        if read is None:
+            read = cells if rule.kind == "identifiers" else usual_spellings(cells, counts)
+        record("respelled", pc.not_equal(read, given), read)
+    elif pa.types.is_temporal(read.type):
+        is_usual = pc.and_(matches(cells, r"^\d{4}-\d\d-\d\d|days"), not stored.is_typed)
+        record("read as times", pc.invert(is_usual), read)
+    elif read.type != pa.bool_():
+        is_plain = matches(cells, rf"^[-+]?\d*[{stored.decimal or '.'}]?\d*([eE][-+]?\d+)?$")
+        record("read as numbers", pc.invert(pc.and_(is_plain, not stored.is_typed)), read)
+        info.unit = None if share(is_plain) == 1 else unit_of(cells)
+    if len(given) <= _MOST_ALIASES:
+        info.aliases = dict(zip(given.to_pylist(), read.to_pylist(), strict=True))
+    is_levels = read.type == pa.string() and rule.kind != "identifiers"
+    if is_levels and (rule.kind == "codes" or not share(matches(read, NUMBER))):
+        places, levels = pd.factorize(read.to_pandas())
+        places = np.append(places, -1).astype(np.min_scalar_type(-len(levels) - 1))
+        values = pd.Categorical.from_codes(
+            places[codes], levels, is_category and column.cat.ordered
+        )
+        return pd.Series(values, column.index)
+    if read.type == pa.float64() and not read.null_count and len(read):
+        read = pa.array(narrowest(read.to_numpy()))
+    return from_arrow(read.take(pa.array(codes, mask=codes < 0)), column.index)
+
+
+def _interpreted(cells: pa.Array, stored: Stored, rule: Rule, locate: Locate) -> pa.Array | None:
+    """The distinct cells as flags, numbers or times; None if they are levels or identifiers."""
+    if rule.kind == "identifiers":
+        return None if stored.is_typed else _exact_numbers(cells, None)
+    if not stored.is_typed and share(matches(cells, "(?i)^(true|false)$")) == 1:
+        return cells.cast(pa.bool_())
+    if rule.kind == "codes":
+        return None if stored.is_typed else _exact_numbers(cells, stored.decimal)
+    if not share(matches(cells, r"[0-9\x{ff10}-\x{ff19}]")):
+        return None
+    # Whole numbers may be codes if they have leading zeros, or could have been stored as numbers.
+    may_be_codes = rule.kind != "amounts" and (stored.is_typed or has_leading_zeros(cells))
+    if may_be_codes and share(matches(cells, r"^-?\d+(\.0)?$")) == 1:
+        return None
+    numbers = plain_numbers(cells, stored.decimal, stored.is_stated)
+    if numbers and stored.is_typed and len(pc.unique(numbers)) < len(pc.unique(cells)):
+        return None  # such as the months 2020.1 and 2020.10
+    return (
+        numbers
+        or spelled_durations(cells)
+        or spelled_dates(cells, locate, rule.kind == "local")
+        or spelled_numbers(cells, stored.decimal, stored.is_stated, locate)
+    )
+
+
+def _exact_numbers(cells: pa.Array, decimal: str | None) -> pa.Array | None:
+    """Codes as numbers, if they spell back as they were, with or without `.0` on all of them."""
+    digits = pc.replace_substring(cells, ",", ".") if decimal == "," else cells
+    bare = pc.replace_substring_regex(digits, r"\.0$", "")
+    for kind in (pa.int64(), pa.float64()):
+        with suppress(pa.ArrowInvalid):
+            bare[:16].cast(kind)  # A cast that fails is slow, so fail on a few cells.
+            numbers = bare.cast(kind)
+            is_distinct = len(pc.unique(numbers)) == len(pc.unique(cells))
+            if is_distinct and numbers.cast(pa.string()).equals(bare):
+                return numbers
+    return None
+
+
+def _without_codes(
+    values: pd.Series[Any], codes: Iterable[Any], weights: NDArray[Any] | None, info: ColumnInfo
+) -> pd.Series[Any]:
+    for code in codes:
+        is_code = _equal(values, code).to_numpy(bool, na_value=False)
+        if is_code.any():
+            cells = is_code.sum() if weights is None else weights[is_code].sum()
+            info.count("read as missing", cells, _shown(code))
+            values = values.mask(is_code)
+    return values
+
+
+def _equal(values: pd.Series[Any], code: Any) -> pd.Series[bool]:
+    with suppress(ValueError):
+        if values.dtype.kind == "M" and isinstance(code, str | date):
+            days: pd.Series[Any] = values.dt.tz_localize(None).dt.normalize()
+            return days == pd.Timestamp(code).normalize()
+        if values.dtype.kind in "iuf" and isinstance(code, str | Real):
+            # A column that was once float32 holds 999.9 as the nearest float32.
+            number = float(code)
+            return values.isin([number, float(np.float32(number)) if number % 1 else number])
+    return values.isin([code])
+
+
+def _labelled(
+    codes: pd.Series[Any], labels: Mapping[Any, str], rule: Rule, info: ColumnInfo
+) -> pd.Series[Any]:
+    """Labels in place of the codes if every code has one, unless the codes are 0 and 1."""
+    seen = np.sort(codes.dropna().unique()).tolist()
+    names = {code: labels[code].strip() for code in seen if labels.get(code, "").strip()}
+    is_named = 0 < len(names) == len(seen) and rule.kind != "amounts"
+    if is_named and (numbers := plain_numbers(pa.array(names.values()), ".")):
+        return codes.map(dict(zip(seen, narrowest(numbers.to_numpy()), strict=True)))
+    words = binary_words(names.values()) or {}
+    is_flag = names.keys() <= {0, 1} and all(words.get(v, k) == k for k, v in names.items())
+    if is_flag or not is_named:
+        info.labels, info.aliases = names, {label: code for code, label in names.items()}
+        return codes
+    uses = Counter(name.casefold() for name in names.values())
+    levels = [f"{n} ({code:.15g})" if uses[n.casefold()] > 1 else n for code, n in names.items()]
+    info.aliases = dict(zip(seen, levels, strict=True))
+    places = pd.Index(seen).get_indexer(pd.Index(codes))
+    return pd.Series(pd.Categorical.from_codes(places, pd.Index(levels), True), codes.index)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    return repr(value) if isinstance(value, str) else str(value).removesuffix(" 00:00:00")
