@@ -45,8 +45,12 @@ def as_text(cell: object, decimal: str | None = None) -> str:
 
 def trimmed(cells: pa.Array) -> pa.Array:
     """The cells without stray spaces, in one Unicode form."""
-    is_ascii = pc.all(pc.string_is_ascii(cells)).as_py()
-    return pc.utf8_trim(cells if is_ascii else pc.utf8_normalize(cells, "NFC"), _INVISIBLE)
+    if pc.all(pc.string_is_ascii(cells)).as_py() is False:
+        # Not Arrow's own NFC, which in its older versions splits the accents off.
+        distinct = pc.unique(cells).drop_null()
+        composed = [unicodedata.normalize("NFC", cell) for cell in distinct.to_pylist()]
+        cells = pa.array(composed, cells.type).take(pc.index_in(cells, distinct))
+    return pc.utf8_trim(cells, _INVISIBLE)
 
 
 def spell_missing(levels: pa.Array) -> pa.Array:
