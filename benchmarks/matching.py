@@ -35,6 +35,7 @@ def rare(rows):
 
 SCORE = {"distance": "propensity", "propensity": cg.Logit()}
 GREEDY, OPTIMAL = {"replace": False}, {"replace": False, "optimal": True}
+FULL = {"distance": "logit", "full": True}
 JOBS = [
     ("score", standard, SCORE, (10_000, 1_000_000)),
     ("score, k=4", standard, SCORE | {"k": 4}, (10_000, 1_000_000)),
@@ -59,6 +60,8 @@ JOBS = [
     ("greedy Mahalanobis, heavy ties", tied, GREEDY, (10_000, 1_000_000)),
     ("optimal score", standard, SCORE | OPTIMAL, (10_000, 50_000)),
     ("optimal Mahalanobis", standard, OPTIMAL, (2_000, 10_000)),
+    ("full logit", standard, SCORE | FULL, (10_000, 1_000_000)),
+    ("full Mahalanobis", standard, {"full": True}, (2_000, 10_000)),
 ]
 
 
@@ -82,6 +85,11 @@ DESIGNS = [
     ("score, Logit, uncorrected", SCORE | {"bias_correction": False}, "att", {}),
     ("greedy Mahalanobis", GREEDY, "att", {}),
     ("greedy score", FITTED | GREEDY, "att", {}),
+    ("greedy Logit, uncorrected", SCORE | GREEDY | {"bias_correction": False}, "att", {}),
+    ("full logit", FULL, "ate", {"bent": True}),
+    ("full Logit, uncorrected", SCORE | FULL | {"bias_correction": False}, "att", {}),
+    ("full Mahalanobis", {"full": True}, "ate", {}),
+    ("Mahalanobis, 16 covariates, 300 rows", {}, "ate", {"rows": 300, "idle": 12, "shift": -1.2}),
     ("Mahalanobis, 3% treated", {}, "att", {"shift": -3.7}),
     ("Mahalanobis, 15 clusters", {}, "ate", {"clusters": 15}),
 ]
@@ -103,4 +111,4 @@ if __name__ == "__main__":
     if "coverage" not in sys.argv:
         print_times()
     if "times" not in sys.argv:
-        print_coverage(int(sys.argv[-1]) if sys.argv[-1].isdigit() else 1000)
+        print_coverage(int(sys.argv[-1]) if sys.argv[-1].isdigit() else 400)

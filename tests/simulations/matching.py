@@ -7,7 +7,7 @@ import causalgraph as cg
 from tests.simulations.studies import estimand_for, expit
 
 
-def varied(rng, rows, *, bent=False, shift=-0.6, clusters=0):
+def varied(rng, rows, *, bent=False, shift=-0.6, clusters=0, idle=0):
     """A study with four covariates and an effect that varies, and each row's effect and score."""
     x = np.vstack([rng.normal(size=(3, rows)), rng.integers(0, 2, rows)])
     site = rng.integers(0, clusters or 1, rows)
@@ -20,13 +20,15 @@ def varied(rng, rows, *, bent=False, shift=-0.6, clusters=0):
     score, effect = expit(index), 1 + x[0] + 0.5 * x[3] + shared[1]
     t = (rng.random(rows) < score).astype(int)
     data = pd.DataFrame(dict(zip("abcd", x, strict=True)) | {"t": t, "y": y + t * effect})
-    return data.assign(site=site), effect, score
+    noise = {f"n{i}": column for i, column in enumerate(rng.normal(size=(idle, rows)))}
+    return data.assign(site=site, **noise), effect, score
 
 
 def coverage(options, target, studies, rows=1000, **design):
     """The share of intervals that cover, and the mean error and the bias over the real spread."""
-    rng, estimand = np.random.default_rng(0), estimand_for("abcd")
-    _, effect, score = varied(rng, 1_000_000, **design | {"clusters": 0})
+    rng = np.random.default_rng(0)
+    estimand = estimand_for([*"abcd", *(f"n{i}" for i in range(design.get("idle", 0)))])
+    _, effect, score = varied(rng, 400_000, **design | {"clusters": 0, "idle": 0})
     truth = np.average(effect, weights=score if target == "att" else None)
     cluster, found = "site" if design.get("clusters") else None, []
     for _ in range(studies):

@@ -1,7 +1,7 @@
-"""Matching without replacement for the least sum of distances.
+"""Optimal pair matching and optimal full matching (Rosenbaum 1989, 1991).
 
-Where not all can be served, as many seekers as possible get a first donor, then as many a second,
-and so on; the distance decides only among such matchings.
+Both find the least sum of distances. Where pairs cannot serve all, as many focal rows as possible
+get a first donor, then as many a second, and so on; the distance decides only among such matchings.
 """
 
 from __future__ import annotations
@@ -10,21 +10,24 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from causalgraph.data.block import Ints
+from causalgraph.data.block import Floats, Ints
 from causalgraph.errors import MethodError
-from causalgraph.estimators.matching.space import Space, spans
+from causalgraph.estimators.matching.distance import Pool, Space, spans
+from causalgraph.estimators.matching.neighbours import Links, Search
 
 _MOST_ASSIGNED = 100_000_000  # pairs in one exact group, at 8 bytes each
 _MOST_ALIGNED = 4_000_000_000  # the same on a line, at 2 bits each
 _NUDGE = 1e-9  # settles ties at random, and so not by the order of the rows or by rounding
+_CONVEX = 1 + 1e-6  # as a power of distances: of full matchings that tie, it picks the most even
+_SEGMENT_ROWS = 200  # enough to hide Python's overhead
 
 
 def optimal_pairs(
-    space: Space, seekers: Ints, donors: Ints, k: int, ranks: Ints
+    space: Space, focal: Ints, donors: Ints, k: int, ranks: Ints
 ) -> tuple[Ints, Ints]:
     """Pairs of rows, found within each exact group."""
     solve, most = (_align, _MOST_ALIGNED) if space.is_line else (_assign, _MOST_ASSIGNED)
-    problems = list(_by_group(space, seekers, donors, ranks))
+    problems = list(_by_group(space.group, focal, donors, ranks))
     for own, theirs in problems:
         if len(own) * min(k, len(theirs)) * len(theirs) > most:
             raise MethodError(
@@ -33,48 +36,117 @@ def optimal_pairs(
                 "(optimal=False), or split the problem with exact=."
             )
     pairs = [solve(space, own, theirs, min(k, len(theirs))) for own, theirs in problems]
-    seeker, donor = np.concatenate([np.empty((2, 0), int), *pairs], axis=1)
-    return seeker, donor
+    row, donor = np.concatenate([np.empty((2, 0), int), *pairs], axis=1)
+    return row, donor
+
+
+def full_links(space: Space, control: Pool, treated: Pool, ranks: Ints) -> Links:
+    """The optimal full matching, as links from the control points to the treated ones.
+
+    It is the bipartite edge cover of least distance. Every row takes its nearest neighbour, but
+    for the pairs that save most by taking each other, and to find those is an assignment problem
+    (Schrijver 2003, section 19.3).
+    """
+    pools, nearest = (control, treated), []
+    least, point = np.full(len(space), np.inf), np.zeros(len(space), int)
+    for own, other in (pools, pools[::-1]):
+        nearest.append(links := Search(other.space, other.counts).nearest(own.space, 1))
+        by_point = np.full(len(own.counts), np.inf)
+        by_point[links.query] = links.distance
+        least[own.rows], point[own.rows] = by_point[own.point], own.point
+    # A row with an identical counterpart has nothing to save, and one with no match is left out.
+    can_save = (least > space.tolerance) & (least < np.inf)
+    rows = [pool.rows[can_save[pool.rows]] for pool in pools]
+    group = _segments(space, rows, least) if space.is_line else space.group
+    problems = _by_group(group, rows[0], rows[1], ranks)
+    pairs = np.hstack([np.empty((2, 0), int), *(_savers(space, *p, least) for p in problems)])
+    ends = [point[pairs]]
+    for arm, (pool, links) in enumerate(zip(pools, nearest, strict=True)):
+        is_left = np.bincount(ends[0][arm], minlength=len(pool.counts)) < pool.counts
+        ends.append(np.roll(links[:2], arm, axis=0)[:, is_left[links.query]])
+    size = len(treated.counts)
+    query, other_point = np.divmod(np.unique(np.array([size, 1]) @ np.hstack(ends)), size)
+    return Links(query, other_point, control.space.distances(query, treated.space, other_point))
+
+
+def _savers(space: Space, own: Ints, theirs: Ints, least: Floats) -> Ints:
+    """The pairs that save most, against both rows taking their nearest at the `least` distance."""
+    from scipy.optimize import linear_sum_assignment
+
+    if len(own) * len(theirs) > _MOST_ASSIGNED:
+        raise MethodError(
+            f"Full matching of {len(own):,} rows with {len(theirs):,} would not fit in memory: the "
+            f"limit is {_MOST_ASSIGNED:,} possible pairs. Use distance='logit' without column "
+            "calipers, split the problem with exact=, or leave out full=True."
+        )
+    cost = _costs(space, own, theirs, space.tolerance)
+    cost **= _CONVEX
+    cost -= least[own, None] ** _CONVEX
+    cost -= least[theirs] ** _CONVEX
+    row, column = linear_sum_assignment(np.minimum(cost, 0, out=cost))
+    return np.array([own[row], theirs[column]])[:, cost[row, column] < 0]
+
+
+def _segments(space: Space, rows: list[Ints], least: Floats) -> Ints:
+    """Labels that cut a line where no pair across the cut could save anything."""
+    both, line = np.concatenate(rows), space.coordinates[:, 0]
+    if space.group is not None:  # the exact groups, end to end
+        line = line + space.group * 4 * (np.ptp(line) + 1)
+    order = np.argsort(line[both])
+    both, is_in = both[order], (order < len(rows[0])) == [[True], [False]]
+    upper = np.maximum.accumulate(np.where(is_in, (line + least)[both], -np.inf), axis=1)
+    lower = np.minimum.accumulate(np.where(is_in, (line - least)[both], np.inf)[:, ::-1], axis=1)
+    cuts = 1 + np.flatnonzero((upper[:, :-1] < lower[::-1, -2::-1]).all(axis=0))
+    cuts = cuts[np.unique(cuts // _SEGMENT_ROWS, return_index=True)[1]]
+    labels = np.zeros(len(space), int)
+    labels[both] = cuts.searchsorted(np.arange(len(both)), "right")
+    return labels
+
+
+def _costs(space: Space, own: Ints, theirs: Ints, nudge: float) -> Floats:
+    """The matrix of distances, with a little noise that settles ties."""
+    random, step = np.random.default_rng(0), 1 + 2**16 // len(theirs)
+    cost = np.empty((len(own), len(theirs)))
+    for at in range(0, len(own), step):
+        distances = space.distances(own[at : at + step, None], space, theirs)
+        cost[at : at + step] = distances + nudge * random.random(distances.shape)
+    return cost
 
 
 def _by_group(
-    space: Space, seekers: Ints, donors: Ints, ranks: Ints
+    group: Ints | None, focal: Ints, donors: Ints, ranks: Ints
 ) -> Iterator[tuple[Ints, Ints]]:
-    group = np.zeros(len(space), int) if space.group is None else space.group
-    seekers, donors = (rows[np.lexsort([ranks[rows], group[rows]])] for rows in (seekers, donors))
-    shared = np.intersect1d(group[seekers], group[donors])
-    own, theirs = (spans(group[rows], shared, 0, 0) for rows in (seekers, donors))
+    group = np.zeros(len(ranks), int) if group is None else group
+    focal, donors = (rows[np.lexsort([ranks[rows], group[rows]])] for rows in (focal, donors))
+    shared = np.intersect1d(group[focal], group[donors])
+    own, theirs = (spans(group[rows], shared, 0, 0) for rows in (focal, donors))
     for start, stop, low, high in zip(*own, *theirs, strict=True):
-        yield seekers[start:stop], donors[low:high]
+        yield focal[start:stop], donors[low:high]
 
 
-def _assign(space: Space, seekers: Ints, donors: Ints, k: int) -> Ints:
-    """Solve the assignment problem, with `k` places for each seeker."""
+def _assign(space: Space, focal: Ints, donors: Ints, k: int) -> Ints:
+    """Solve the assignment problem, with `k` places for each focal row."""
     from scipy.optimize import linear_sum_assignment
 
-    random = np.random.default_rng(0)
-    cost = np.empty((k, len(seekers), len(donors)))
-    step = 1 + 2**16 // len(donors)
-    for at in range(0, len(seekers), step):
-        distances = space.distances(seekers[at : at + step, None], space, donors)
-        cost[:, at : at + step] = distances + _NUDGE * random.random(distances.shape)
+    cost = _costs(space, focal, donors, _NUDGE)[None]
+    cost = cost.repeat(k, axis=0) if k > 1 else cost
     is_allowed = np.isfinite(cost[0])
-    if not is_allowed.all() or k * len(seekers) > len(donors):
-        # A prize for each pair, larger for earlier places, outweighs any sum of distances.
-        prize = 1 + k * cost[0].max(axis=1, where=is_allowed, initial=0).sum()
-        cost -= prize * np.arange(k, 0, -1)[:, None, None]
+    if not is_allowed.all() or k * len(focal) > len(donors):
+        # A reward for each pair, larger for earlier sort_keys, outweighs any sum of distances.
+        reward = 1 + k * cost[0].max(axis=1, where=is_allowed, initial=0).sum()
+        cost -= reward * np.arange(k, 0, -1)[:, None, None]
         cost[:, ~is_allowed] = 0
     place, donor = linear_sum_assignment(cost.reshape(-1, len(donors)))
-    seeker = place % len(seekers)
-    return np.array([seekers[seeker], donors[donor]])[:, is_allowed[seeker, donor]]
+    row = place % len(focal)
+    return np.array([focal[row], donors[donor]])[:, is_allowed[row, donor]]
 
 
-def _align(space: Space, seekers: Ints, donors: Ints, k: int) -> Ints:
+def _align(space: Space, focal: Ints, donors: Ints, k: int) -> Ints:
     """On a line some best matching has no pairs that cross, so align the two sorted sequences."""
     line, random = space.coordinates[:, 0], np.random.default_rng(0)
     # Whole numbers add up without rounding. One more pair never costs more than the whole range.
-    extent = np.ptp(line[np.concatenate([seekers, donors])]) or 1.0
-    scale = min(2.0**42, 2.0**60 / (k * k * len(seekers)))
+    extent = np.ptp(line[np.concatenate([focal, donors])]) or 1.0
+    scale = min(2.0**42, 2.0**60 / (k * k * len(focal)))
     reach = min(space.caliper + space.tolerance, 2 * extent)
 
     def in_order(rows: Ints) -> tuple[Ints, Ints, Ints]:
@@ -83,9 +155,9 @@ def _align(space: Space, seekers: Ints, donors: Ints, k: int) -> Ints:
         spot = (line[rows[order]] - line[donors[0]]) / extent * scale
         return rows[order], spot.astype(np.int64), (nudge[order] * 1024).astype(np.int64)
 
-    (seekers, own, own_nudge), (donors, theirs, their_nudge) = in_order(seekers), in_order(donors)
-    lows = np.searchsorted(line[donors], line[seekers] - reach, "left")
-    highs = np.searchsorted(line[donors], line[seekers] + reach, "right")
+    (focal, own, own_nudge), (donors, theirs, their_nudge) = in_order(focal), in_order(donors)
+    lows = np.searchsorted(line[donors], line[focal] - reach, "left")
+    highs = np.searchsorted(line[donors], line[focal] + reach, "right")
     best = np.zeros(len(donors) + 1, np.int64)  # the most gain so far from the first j donors
     steps = []
     for i, (low, high) in enumerate(zip(lows.tolist(), highs.tolist(), strict=True)):
@@ -104,5 +176,5 @@ def _align(space: Space, seekers: Ints, donors: Ints, k: int) -> Ints:
         last = np.flatnonzero(rises)[-1:]
         if len(last) and is_paired[last[0]]:
             free = low + last[0]
-            pairs.append((seekers[i], donors[free]))
+            pairs.append((focal[i], donors[free]))
     return np.array(pairs, int).reshape(-1, 2).T

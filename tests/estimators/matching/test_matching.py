@@ -22,6 +22,8 @@ WAYS = [
     {"distance": "propensity", "replace": False, "optimal": True},
     {"replace": False},
     {"replace": False, "optimal": True},
+    {"full": True},
+    {"distance": "logit", "full": True},
 ]
 each_way = pytest.mark.parametrize("way", WAYS, ids=str)
 
@@ -112,7 +114,8 @@ def test_a_covariate_that_decides_the_treatment_is_named(way, rules, decider):
 @each_way
 def test_pairs_obey_every_rule_and_agree_with_weights_and_counts(way):
     data = study().rename(index="row {}".format)
-    rules = {"k": 2, "exact": ["d"], "caliper": {"a": 0.1, "b": 0.8}} | PLAIN
+    k = 1 if way.get("full") else 2
+    rules = {"k": k, "exact": ["d"], "caliper": {"a": 0.1, "b": 0.8}} | PLAIN
     effect = match(data, **way | rules)
     pairs = effect.pairs
     treated, control = (data.loc[pairs[arm]].reset_index() for arm in ("treated", "control"))
@@ -122,7 +125,7 @@ def test_pairs_obey_every_rule_and_agree_with_weights_and_counts(way):
     assert abs(treated.b - control.b).max() <= 0.8
     assert way.get("replace", True) or pairs.control.is_unique
     sizes = pairs.groupby("treated").size()
-    assert sizes.max() == 2
+    assert sizes.max() == 2 or way.get("full")
     assert effect.value == pytest.approx(pairs.weight @ (treated.y - control.y) / len(sizes))
     loads = pairs.groupby("control").weight.sum()
     assert np.allclose(effect.weights[loads.index], loads)
@@ -130,7 +133,8 @@ def test_pairs_obey_every_rule_and_agree_with_weights_and_counts(way):
     assert effect.n_dropped == data.t.sum() - len(sizes) > 0
     assert f"the {len(sizes)} treated" in effect.population
     assert f"{effect.n_dropped} unmatched" in effect.population
-    assert f"{(sizes < 2).sum()} of the {len(sizes)} matched rows" in effect.notes[0]
+    assert k == 1 or f"{(sizes < 2).sum()} of the {len(sizes)} matched rows" in effect.notes[0]
+    assert f"{len(sizes) + len(loads)} rows matched" in repr(effect)
 
 
 def test_overlap_is_judged_after_the_caliper():
@@ -223,6 +227,7 @@ def test_a_score_is_reported_only_where_one_is_used():
         ({"optimal": True}, "replace=False"),
         ({"distance": "mahalanobi"}, "Did you mean"),
         ({"k": 0}, "k must"),
+        ({"k": 2, "full": True}, "Leave out k"),
         ({"replace": "no"}, "True or False"),
         ({"caliper": -1}, "caliper must"),
         ({"caliper": {"a": np.nan}}, "caliper must"),
@@ -255,3 +260,79 @@ def test_the_interval_allows_for_bias_that_the_correction_misses():
 def test_given_scores_that_rule_out_an_arm_are_refused():
     with pytest.raises(cg.OverlapError):
         match(study().assign(score=1.0), target="atc", distance="propensity", propensity="score")
+
+
+def test_a_caliper_on_the_logit_is_in_its_standard_deviations():
+    data = study().assign(score=lambda data: 1 / (1 + np.exp(1 - data.a)))
+    effect = match(data, distance="logit", propensity="score", replace=False, caliper=0.02)
+    gaps = data.a[effect.pairs.treated].to_numpy() - data.a[effect.pairs.control].to_numpy()
+    np.testing.assert_allclose(effect.pairs.distance, abs(gaps) / data.a.std())
+    assert 0.015 < effect.pairs.distance.max() <= 0.02
+
+
+@pytest.mark.parametrize("target", ["ate", "att", "atc"])
+def test_full_matching_is_stratification_on_its_sets(target):
+    data = study()
+    effect = match(data, target=target, distance="logit", full=True, **PLAIN)
+    pairs = effect.pairs.drop_duplicates(["treated", "control"])
+    centre = pairs.treated.where(~pairs.control.duplicated(keep=False), pairs.control)
+    sets = pd.concat([centre.set_axis(pairs[arm]) for arm in ("treated", "control")])
+    cells = data.assign(set=sets.groupby(level=0).first()).groupby(["set", "t"]).y
+    sizes = cells.size().unstack()
+    assert sizes.sum().sum() == len(data) and (sizes.min(axis=1) == 1).all()
+    weights = {"ate": sizes.sum(axis=1), "att": sizes[1], "atc": sizes[0]}[target]
+    gaps = cells.mean().unstack().diff(axis=1)[1]
+    assert effect.value == pytest.approx(np.average(gaps, weights=weights))
+
+
+def test_full_matching_covers():
+    way = {"distance": "logit", "propensity": cg.Logit(), "full": True} | PLAIN
+    covers, ratio, _ = coverage(way, "ate", 120, rows=500)
+    assert covers > 0.9 and ratio == pytest.approx(1, abs=0.15)
+
+
+def test_a_full_matching_too_large_for_memory_works_on_the_score():
+    estimand, data = standard(30_000, covariates=2)
+    with pytest.raises(cg.MethodError, match="distance='logit'"):
+        match(data, estimand, full=True)
+    effect = match(data, estimand, full=True, distance="logit", propensity=cg.Logit())
+    assert (effect.weights > 0).all()
+
+
+def constant_effect(seed, shift):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=600)
+    t = 1 * (rng.random(600) < 1 / (1 + np.exp(-shift - 0.8 * x)))
+    return pd.DataFrame({"x": x, "t": t, "y": t + 2 * x + rng.normal(size=600)})
+
+
+PAIRED = {"distance": "propensity", "propensity": cg.Logit(), "replace": False}
+
+
+@pytest.mark.parametrize("way", [PAIRED, {"replace": False, "optimal": True}, {"k": 280}], ids=str)
+def test_a_match_that_balances_nothing_is_refused_and_the_ways_out_work(way):
+    data, estimand = constant_effect(0, 0), estimand_for("x")
+    with pytest.raises(cg.MethodError, match=r"difference in x is .* caliper=0.2.*full=True"):
+        match(data, estimand, **way | PLAIN)
+    assert "balance almost nothing" in match(data, estimand, **way).caveats[0]
+    for advised in ({"distance": "logit", "replace": False, "caliper": 0.2}, {"full": True}, {}):
+        effect = match(data, estimand, **advised)
+        assert abs(effect.value - 1) < 3 * effect.se and not effect.caveats
+
+
+def test_equal_groups_that_are_alike_are_not_refused():
+    data = constant_effect(0, 0).assign(t=np.arange(600) % 2)
+    effect = match(data, estimand_for("x"), **PAIRED | PLAIN)
+    assert effect.value == pytest.approx(data.groupby("t").y.mean().diff()[1])
+
+
+def test_pairs_that_balance_only_a_part_have_an_interval_that_covers():
+    effects = [
+        match(constant_effect(s, -0.6), estimand_for("x"), **PAIRED | PLAIN) for s in range(30)
+    ]
+    assert np.mean([(effect.value - 1) / effect.se for effect in effects]) > 2
+    assert sum(effect.ci[0] < 1 < effect.ci[1] for effect in effects) >= 26
+
+
+def test_the_error_allows_for_a_correction_that_is_fitted_on_few_donors():
+    assert coverage({}, "ate", 80, rows=300, idle=12, shift=-1.2)[1] > 0.85

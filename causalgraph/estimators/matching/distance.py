@@ -1,4 +1,4 @@
-"""Rows as points: how far apart two of them are, and whether they may be matched at all."""
+"""The distance between two rows, and the calipers and exact columns that rule a match out."""
 
 from __future__ import annotations
 
@@ -23,39 +23,40 @@ _SAME_SCORE = 1e-13
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """Points whose distance is Euclidean, plus a toll between levels of one wide category.
+    """Rows as points with a Euclidean distance.
 
-    The toll stands for that category's indicators, which would take a dimension each.
+    The indicators of a category with many levels would take a dimension each, so a penalty on
+    the distance between different levels stands in for them.
     """
 
     coordinates: Floats  # [point, axis]
     tolerance: float  # distances closer than this differ only by rounding
     level: Ints | None = None
-    toll: Floats | None = None  # by level: what each end adds to a squared distance across levels
-    group: Ints | None = None  # only points of one group may be matched
-    gates: tuple[tuple[Floats, float], ...] = ()  # a column and its caliper, the tightest first
-    caliper: float = np.inf
+    penalty: Floats | None = None  # by level: what each end adds to the squared distance
+    group: Ints | None = None  # of the exact columns: a match stays within it
+    calipers: tuple[tuple[Floats, float], ...] = ()  # a column and its caliper, the tightest first
+    caliper: float = np.inf  # on the distance itself
 
     def __len__(self) -> int:
         return len(self.coordinates)
 
     @property
     def is_line(self) -> bool:
-        """Whether, within a group, one number says all about a point."""
-        return self.coordinates.shape[1] == 1 and self.level is None and not self.gates
+        """Whether the points of an exact group differ in one coordinate alone."""
+        return self.coordinates.shape[1] == 1 and self.level is None and not self.calipers
 
     @property
     def is_point(self) -> bool:
         """Whether nothing tells any two points apart."""
-        parts = [self.coordinates, self.cell, *(values for values, _ in self.gates)]
+        parts = [self.coordinates, self.cell, *(values for values, _ in self.calipers)]
         return all(part is None or np.ptp(part) <= self.tolerance for part in parts)
 
     @cached_property
     def cell(self) -> Ints | None:
         """The group and the level as one number."""
-        if self.level is None or self.toll is None:
+        if self.level is None or self.penalty is None:
             return self.group
-        return self.level + len(self.toll) * (0 if self.group is None else self.group)
+        return self.level + len(self.penalty) * (0 if self.group is None else self.group)
 
     def take(self, points: Ints) -> Space:
         """Some of the points."""
@@ -64,26 +65,26 @@ class Space:
             coordinates=self.coordinates.take(points, axis=0),
             level=None if self.level is None else self.level[points],
             group=None if self.group is None else self.group[points],
-            gates=tuple((values[points], width) for values, width in self.gates),
+            calipers=tuple((values[points], width) for values, width in self.calipers),
         )
 
     def distances(self, own: Ints, other: Space, theirs: Ints) -> Floats:
         """From each of `own` to each of `theirs`, pair by pair; infinite if ruled out."""
         gaps = self.coordinates.take(own, axis=0) - other.coordinates.take(theirs, axis=0)
-        squares = np.einsum("...i,...i->...", gaps, gaps) + self.surcharge(own, other, theirs)
+        squares = np.einsum("...i,...i->...", gaps, gaps) + self.added_squares(own, other, theirs)
         distances: Floats = np.sqrt(squares)
         distances[distances > self.caliper + self.tolerance] = np.inf
         return distances
 
-    def surcharge(self, own: Ints, other: Space, theirs: Ints) -> Floats | float:
-        """What tolls, groups and column calipers add to the squared distances."""
+    def added_squares(self, own: Ints, other: Space, theirs: Ints) -> Floats | float:
+        """What level penalties, exact groups and column calipers add to the squared distances."""
         extra: Floats | float = 0.0
-        if self.level is not None and other.level is not None and self.toll is not None:
+        if self.level is not None and other.level is not None and self.penalty is not None:
             here, there = self.level[own], other.level[theirs]
-            extra = (self.toll[here] + self.toll[there]) * (here != there)
+            extra = (self.penalty[here] + self.penalty[there]) * (here != there)
         if self.group is not None and other.group is not None:
             extra = np.where(self.group[own] == other.group[theirs], extra, np.inf)
-        for (values, width), (others, _) in zip(self.gates, other.gates, strict=True):
+        for (values, width), (others, _) in zip(self.calipers, other.calipers, strict=True):
             extra = np.where(np.abs(values[own] - others[theirs]) <= width, extra, np.inf)
         return extra
 
@@ -97,18 +98,31 @@ class Space:
             joint = codes if group is None else group * len(distinct) + codes
             group = pd.factorize(joint, sort=True)[0]
         # The slack allows a gap that equals the width, whatever the rounding.
-        gates = [
+        calipers = [
             (values, width * (1 + 1e-12) + 1e-15 * np.abs(values).max())
             for values, width in ((block.columns[name], width) for name, width in widths.items())
             if width
         ]
-        gates.sort(key=lambda gate: -gate[0].std() / gate[1])
-        return replace(self, group=group, gates=tuple(gates), caliper=caliper)
+        calipers.sort(key=lambda each: -each[0].std() / each[1])
+        return replace(self, group=group, calipers=tuple(calipers), caliper=caliper)
 
 
 def score_space(scores: Floats) -> Space:
     """Rows along their propensity scores."""
     return Space(scores[:, None], 10 * _SAME_SCORE)
+
+
+def logit_space(scores: Floats) -> Space:
+    """Rows along the log odds of their scores, in standard deviations of the log odds."""
+    odds = log_odds(scores)
+    spread = float(odds.std(ddof=1))
+    return Space(odds[:, None] / (spread if spread > 1e-9 else 1), 1e-10)
+
+
+def log_odds(scores: Floats) -> Floats:
+    """The logit, kept finite at scores of 0 and 1."""
+    scores = scores.clip(1e-12, 1 - 1e-12)
+    return np.log(scores / (1 - scores))
 
 
 def covariate_space(sample: Sample, block: Block, *, whiten: bool) -> Space:
@@ -126,11 +140,11 @@ def covariate_space(sample: Sample, block: Block, *, whiten: bool) -> Space:
     weight = block.w / block.w.sum()
     values[1:] -= (values[1:] @ weight)[:, None]
     unbiased = len(block) / (len(block) - 1)
-    level = toll = None
+    level = penalty = None
     if wide is not None:
         level = block.columns[wide].astype(np.intp)
         share = np.maximum(np.bincount(level, weight), 1e-30)
-        toll = 1 / (unbiased * share * (1 if whiten else np.maximum(1 - share, 1e-30)))
+        penalty = 1 / (unbiased * share * (1 if whiten else np.maximum(1 - share, 1e-30)))
         if whiten:  # what the level does not predict is uncorrelated with its indicators
             before = values[1:] ** 2 @ weight
             values[1:] -= (sums_by(level, values[1:] * weight, 0) / share)[:, level]
@@ -143,7 +157,7 @@ def covariate_space(sample: Sample, block: Block, *, whiten: bool) -> Space:
         0 if name in sample.levels else abs(sample.centres[name]) for ((name, _),) in features
     ]
     tolerance = 1e-10 + 1e-15 * float((origin @ np.abs(axes)).max())
-    return Space(values[1:].T @ axes, tolerance, level, toll)
+    return Space(values[1:].T @ axes, tolerance, level, penalty)
 
 
 def _scaler(gram: Floats) -> Floats:
@@ -159,19 +173,19 @@ def _scaler(gram: Floats) -> Floats:
 class Pool:
     """Some rows, with those that coincide gathered into one point, so that ties cost nothing."""
 
-    space: Space  # of the points: in order of cell, then along the line or the first gate
+    space: Space  # of the points: in order of cell, then along the line or the first caliper column
     rows: Ints  # in order of their points
     point: Ints  # of each of `rows`
     counts: Ints  # each point's rows
 
     @staticmethod
     def of(space: Space, rows: Ints) -> Pool:
-        """Gather these rows of a space."""
+        """The pool of these rows of a space."""
         own = space.take(rows)
         width = own.coordinates.shape[1]
         # Any slanted direction brings equal points side by side.
         order = np.argsort(own.coordinates @ np.sqrt(np.arange(width) + np.pi))
-        keys: list[Array] = [values for values, _ in reversed(own.gates)]
+        keys: list[Array] = [values for values, _ in reversed(own.calipers)]
         keys += [] if own.cell is None else [own.cell]
         if keys:
             order = order[np.lexsort([key[order] for key in keys])]
@@ -193,7 +207,7 @@ class Pool:
         return replace(self, rows=self.rows[np.argsort(self.point * len(ranks) + ranks[self.rows])])
 
 
-def places(cell: Ints | None, values: Floats) -> Array:
+def sort_keys(cell: Ints | None, values: Floats) -> Array:
     """Keys that sort by cell and then by value, as complex numbers do."""
     return values if cell is None else cell + 1j * values
 
