@@ -140,15 +140,15 @@ def full_pairs(space, control, treated, rng):
 
 def test_full_matching_is_the_cover_of_least_distance():
     untied = 0
-    for seed in range(400):
+    for seed in range(600):
         space, control, treated, _, distances, rng = problem(seed, 8)
         edges = np.array([e for e in product(control, treated) if distances[e] < np.inf], int)
         edges = edges.reshape(-1, 2)
         found = full_pairs(space, control, treated, rng)
         assert set(np.ravel(found)) == set(edges.ravel()), seed
         assert np.isfinite(distances[found]).all()
-        if len(np.unique(space.coordinates[:, 0].round(1) - space.coordinates[:, 0])) < len(space):
-            continue  # rows that tie share their matches, which lists more pairs
+        if np.allclose(space.coordinates, space.coordinates.round(1)):
+            continue  # on a grid, rows that tie share their matches, which lists more pairs
         chosen = np.array(list(product([0, 1], repeat=len(edges))))
         touches = (edges[:, :, None] == np.unique(edges)).any(axis=1)
         totals = chosen[(chosen @ touches).all(axis=1)] @ distances[tuple(edges.T)]
