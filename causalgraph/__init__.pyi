@@ -49,3 +49,4 @@ from .structural import Categorical as Categorical
 from .structural import StructuralModel as StructuralModel
 
 __version__: str
+from .estimators.partially_linear import PartiallyLinear as PartiallyLinear

@@ -41,6 +41,7 @@ class Sample:
     is_binary: bool = False  # the outcome is 0 or 1
     is_weighted: bool = False
     is_clustered: bool = False
+    second_cluster: str = ""  # with two-way clustering, the column of the other clusters' keys
     has_gaps: bool = False  # some outcomes are missing, and their rows are kept
     notes: tuple[str, ...] = ()  # what was changed in reading the data
     units: Mapping[str, str] = field(default_factory=dict)  # of columns that have one

@@ -13,7 +13,7 @@ from causalgraph.data.block import Floats
 from causalgraph.data.prepare import Reading
 from causalgraph.errors import DataError, MethodError, require_choice, require_whole
 
-TargetName = Literal["ate", "att", "atc", "ato", "late", "local"]
+TargetName = Literal["ate", "att", "atc", "ato", "weighted", "late", "local"]
 Scale = Literal["difference", "ratio", "odds_ratio"]
 Missing = Literal["error", "drop", "weight"]
 

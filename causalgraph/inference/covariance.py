@@ -7,17 +7,21 @@ for rows and CR2 for clusters, restores that part. The degrees of freedom are Sa
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.data.sums import Keyed, Largest
 from causalgraph.errors import DataError
 from causalgraph.inference.estimates import Estimates
 
+Keys = Callable[[Block], Ints]
+
+_SCRAMBLE = np.int64(0x1E3779B97F4A7C15)  # gives each pair of keys one of its own
 _NEGLIGIBLE_SHARE = 1e-3  # below this, HC2 moves an error by under 0.1% and is not worth a pass
 
 
@@ -31,6 +35,7 @@ class Covariance:
     effective_units: Floats = field(default_factory=lambda: np.empty(0))
     heaviest: Floats = field(default_factory=lambda: np.empty(0))  # a row's share, without clusters
     by_cluster: pd.Series[float] | None = None  # each cluster's influence on the first estimate
+    clusters: tuple[int, ...] = ()  # how many the sandwich summed over, for each way of clustering
 
     @staticmethod
     def of(se: float, df: float = np.inf, by_cluster: pd.Series[float] | None = None) -> Covariance:
@@ -43,9 +48,30 @@ class Covariance:
         return np.sqrt(np.diag(self.matrix))
 
 
-def sandwich(estimates: Estimates, *, corrected: bool = True) -> Covariance:
-    """HC2 or CR2; if not `corrected`, the textbook HC0, or CR1 with its factor G / (G - 1)."""
-    return (_by_cluster if estimates.sample.is_clustered else _by_row)(estimates, corrected)
+def sandwich(
+    estimates: Estimates, *, corrected: bool = True, by_leverage: bool = False
+) -> Covariance:
+    """HC2 or CR2; if not `corrected`, the textbook HC0, or CR1 with its factor G / (G - 1).
+
+    A row's variance goes with the square of its weight in a mean. In a slope it goes with the
+    weight itself, which is then its leverage: pass `by_leverage`.
+    """
+    ways, power = cluster_ways(estimates.sample), 1 if by_leverage else 2
+    if not ways:
+        return _by_row(estimates, corrected, power)
+    if len(ways) == 1:
+        return _by_cluster(estimates, corrected, power)
+    a, b = ways
+    keys = [a, b, lambda block: a(block) * _SCRAMBLE + b(block)]
+    first, second, pairs = (_by_cluster(_keyed(estimates, key), corrected, power) for key in keys)
+    return _two_way(first, second, pairs, corrected)
+
+
+def cluster_ways(sample: Sample) -> list[Keys]:
+    """For each way in which the rows are clustered, what gives a block's keys."""
+    second = sample.second_cluster
+    ways: list[Keys] = [lambda block: block.cluster, lambda block: block.columns[second]]
+    return ways[: sample.is_clustered + bool(second)]
 
 
 def standard_error(sample: Sample, influence: ByRow) -> tuple[float, float]:
@@ -54,7 +80,7 @@ def standard_error(sample: Sample, influence: ByRow) -> tuple[float, float]:
     return float(found.se[0]), float(found.df[0])
 
 
-def _by_row(estimates: Estimates, corrected: bool) -> Covariance:
+def _by_row(estimates: Estimates, corrected: bool, power: int) -> Covariance:
     sample, influence, weights = estimates.sample, estimates.influence, estimates.weights
 
     def moments(values: Floats) -> tuple[Floats, Floats]:
@@ -63,18 +89,19 @@ def _by_row(estimates: Estimates, corrected: bool) -> Covariance:
 
     def part(block: Block) -> tuple[tuple[Floats, Floats], Floats, Largest]:
         weight = np.abs(weights(block))
-        squares = weight * weight
-        powers = [weight.sum(axis=1), squares.sum(axis=1), np.vecdot(squares, squares)]
-        return moments(influence(block)), np.array(powers), Largest(weight.max(axis=1))
+        variance = weight**power
+        sums = [weight.sum(axis=1), np.vecdot(weight, weight), variance.sum(axis=1)]
+        sums.append(np.vecdot(variance, variance))
+        return moments(influence(block)), np.array(sums), Largest(weight.max(axis=1))
 
-    (matrix, fourth), powers, largest = sample.sum(part)
-    total = np.maximum(powers[0], 1e-70)
-    squares, fourths = powers[1] / total**2, powers[2] / total**4
+    (matrix, fourth), sums, largest = sample.sum(part)
+    total = np.maximum(sums[0], 1e-70)
+    squares, variances, their_squares = sums[1:] / total ** np.array([[2], [power], [2 * power]])
     groups = _groups(estimates, len(total))
 
     def restored(block: Block) -> tuple[Floats, Floats]:
         share = np.abs(weights(block)) / total[:, None]
-        return moments(influence(block) * _restoring(groups, share, share**2, squares))
+        return moments(influence(block) * _restoring(groups, share, share**power, variances))
 
     if corrected and (largest.value / total).max() > _NEGLIGIBLE_SHARE:
         matrix, fourth = sample.sum(restored)
@@ -82,12 +109,12 @@ def _by_row(estimates: Estimates, corrected: bool) -> Covariance:
     variance = np.diag(matrix)
     excess = fourth - variance**2 / sample.n
     by_tails = np.divide(2 * variance**2, excess, np.full(len(excess), np.inf), where=excess > 0)
-    df = np.minimum(_satterthwaite(groups, squares, fourths), by_tails)
+    df = np.minimum(_satterthwaite(groups, variances, their_squares), by_tails)
     sizes = 1 / np.maximum(squares, 1e-300)
     return Covariance(matrix, df, sizes, sizes, largest.value / total)
 
 
-def _by_cluster(estimates: Estimates, corrected: bool) -> Covariance:
+def _by_cluster(estimates: Estimates, corrected: bool, power: int) -> Covariance:
     sample, influence, weights = estimates.sample, estimates.influence, estimates.weights
 
     def part(block: Block) -> Keyed:
@@ -105,16 +132,48 @@ def _by_cluster(estimates: Estimates, corrected: bool) -> Covariance:
     total = weight.sum(axis=1, keepdims=True)
     share, squares, groups = weight / total, squares / total**2, _groups(estimates, len(weight))
     # Clusters that span the groups move them together, which leaves fewer degrees of freedom.
-    apart = _satterthwaite(groups, (share**2).sum(axis=1), (share**4).sum(axis=1))
-    joint = groups @ share**2
-    df = np.minimum(apart, _freedom(joint.sum(axis=1), (joint**2).sum(axis=1)))
+    apart, joint = share**power, groups @ share**power
+    df = np.minimum(
+        _satterthwaite(groups, apart.sum(axis=1), (apart**2).sum(axis=1)),
+        _freedom(joint.sum(axis=1), (joint**2).sum(axis=1)),
+    )
     if corrected:
-        values = values * _restoring(groups, share, squares, squares.sum(axis=1))
+        variances = squares if power == 2 else share
+        values = values * _restoring(groups, share, variances, variances.sum(axis=1))
         values *= np.sqrt(1 + _cluster_level_terms(sample) / df)[:, None]
     else:
         values = values * np.sqrt(len(keys) / (len(keys) - 1))
     sizes = 1 / squares.sum(axis=1), 1 / (share**2).sum(axis=1)
-    return Covariance(values @ values.T, df, *sizes, by_cluster=pd.Series(values[0], keys))
+    by_cluster = pd.Series(values[0], keys)
+    return Covariance(values @ values.T, df, *sizes, by_cluster=by_cluster, clusters=(len(keys),))
+
+
+def _keyed(estimates: Estimates, keys: Keys) -> Estimates:
+    """The estimates, with their rows in other clusters."""
+    sample = estimates.sample.map(lambda block: replace(block, cluster=keys(block)))
+    return replace(estimates, sample=sample)
+
+
+def _two_way(a: Covariance, b: Covariance, pairs: Covariance, corrected: bool) -> Covariance:
+    """The sum of two clusterings' covariances less their pairs' (Cameron, Gelbach and Miller 2011).
+
+    With few clusters that difference is noisy, and can be negative. Then, and whenever it is
+    `corrected`, a variance is at least the larger one-way one (MacKinnon, Nielsen and Webb 2024).
+    """
+    both = a.matrix + b.matrix
+    matrix, one_way = both - pairs.matrix, np.maximum(a.se, b.se) ** 2
+    own = np.diag(matrix)
+    variance = np.where((own < one_way) & (corrected | (own <= 0)), one_way, own)
+    scale = np.divide(1, np.sqrt(np.diag(both)), np.zeros(len(own)), where=one_way > 0)
+    if (variance > own).any() or np.linalg.eigvalsh(matrix * np.outer(scale, scale))[0] < -1e-9:
+        matrix = both * np.outer(*[scale * np.sqrt(variance)] * 2)  # the sum's correlations
+    return replace(
+        a,
+        matrix=matrix,
+        df=np.minimum(a.df, b.df),
+        effective_units=np.minimum(a.effective_units, b.effective_units),
+        clusters=a.clusters + b.clusters,
+    )
 
 
 def _groups(estimates: Estimates, count: int) -> Floats:
@@ -126,7 +185,8 @@ def _restoring(groups: Floats, share: Floats, squares: Floats, all_squares: Floa
     """By estimate and unit, the factor that makes its squared influence unbiased.
 
     It is exact for weighted means of independent rows of equal variance. `share` is the unit's
-    share of each group's weight, and `squares` the sum of its rows' squared shares.
+    share of each group's weight, and `squares` its variance: in a mean, the sum of its rows'
+    squared shares.
     """
     shown = squares * (1 - 2 * share) + share**2 * all_squares[:, None]
     whole, shown = groups @ squares, groups @ np.maximum(shown, 1e-3 * squares)

@@ -57,3 +57,4 @@ def read_propensity(value: object) -> Any:
 
 
 MODEL_READERS = {"propensity": read_propensity, "outcome": read_model}
+MODEL_READERS |= {"treatment": read_model, "covariates": read_model}

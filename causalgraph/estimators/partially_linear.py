@@ -1,0 +1,303 @@
+"""The partially linear model: the slope of the outcome's residual on the treatment's.
+
+The estimator is Robinson's (1988). With linear models it is least squares with fixed effects. Where
+the effect varies, rows count by the variance that the covariates leave in their treatment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.positivity import Support, separating_columns
+from causalgraph.diagnostics.targets import Target
+from causalgraph.errors import Caveat, MethodError, OverlapError, listing
+from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit, AdjustingMethod
+from causalgraph.estimators.method import Request
+from causalgraph.estimators.missing import weigh_observed
+from causalgraph.estimators.options import Options
+from causalgraph.estimators.partialling import (
+    Nuisance,
+    Residuals,
+    choose_controls,
+    for_few_units,
+    modelled,
+    partial_out,
+    slope_covariance,
+    weight_of,
+)
+from causalgraph.estimators.scores import Task, fit_score
+from causalgraph.inference.covariance import Covariance
+from causalgraph.inference.estimates import Estimates
+from causalgraph.inference.intervals import Interval, wald
+from causalgraph.inference.stacking import FirstStage, Parts
+from causalgraph.models import Auto, Logit
+from causalgraph.models.fitting import AnyModel, in_words, is_flexible, require_model
+
+WEIGHTED = Target("weighted", ())
+_TREATMENT, _OUTCOME = "the treatment", "the outcome"
+_ROUNDING = 1e-10  # a share of a sum of squares
+# Shares of the treatment's variance that the covariates decide. Past the first, a model's small
+# errors are a large part of what is left; past the second, they can be all of it.
+_DECIDED = 0.95, 0.99
+_GAUGE_ROWS, _ROWS_PER_GAUGE_TERM = 20_000, 20
+
+
+@dataclass(frozen=True)
+class PartiallyLinear(AdjustingMethod):
+    """The regression of the outcome's residual on the treatment's, for two levels or a dose.
+
+    `treatment` and `outcome` are the models of each given the covariates. With `Linear()` for both
+    it is least squares. A category of any number of levels is absorbed as fixed effects. Rows count
+    by how much their treatment could vary, so positivity is needed only for some of them.
+
+    >>> unit, year = np.divmod(np.arange(300), 3)
+    >>> price = np.random.default_rng(0).normal(unit / 50)
+    >>> data = pd.DataFrame({"unit": unit, "price": price, "sold": unit - 2 * price})
+    >>> estimand = cg.identify(cg.Graph("unit -> {price sold}; price -> sold"), "price", "sold")
+    >>> effect = cg.estimate(estimand, data, cg.PartiallyLinear(), categorical=["unit"])
+    >>> round(effect.value, 6), effect.target
+    (-2.0, 'weighted')
+    """
+
+    strategies: ClassVar[tuple[str, ...]] = ("backdoor",)
+    targets: ClassVar[tuple[str, ...]] = ("weighted",)
+    takes_doses: ClassVar[bool] = True
+    checks: ClassVar[tuple[str, ...]] = (
+        *("implications", "alternative_adjustment"),
+        *("placebo_treatment", "random_common_cause", "subset"),
+    )
+
+    treatment: AnyModel = Auto()  # noqa: RUF009
+    outcome: AnyModel = Auto()  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_model(self.treatment, "treatment")
+
+    def describe(self) -> str:
+        return (
+            f"The model was partially linear. The treatment was modelled by "
+            f"{in_words(self.treatment)}, and the outcome by {in_words(self.outcome)}. The effect "
+            "is the slope between their residuals from the terms of both models and any fixed "
+            "effects, with a sandwich standard error."
+        )
+
+    def models(self) -> list[AnyModel]:
+        return [self.treatment, self.outcome]
+
+    def fit(self, sample: Sample, request: Request) -> PartiallyLinearFit:
+        request.refuse("scale", why="it estimates a difference, and not the two means behind it")
+        options = request.options
+        doses = None if sample.arms else options.doses(sample.treatment)
+        return self.solve(sample, Task(WEIGHTED, options.seed, doses=doses)).described(options)
+
+    def solve(self, sample: Sample, task: Task) -> PartiallyLinearFit:
+        """The slope, or the change that it implies between the task's two doses."""
+        given, restrictions = sample, []
+        if len(sample.arms) > 2:
+            sample = replace(sample.where(lambda block: block.t < 2), arms=sample.arms[:2])
+            restrictions = [f"with {sample.treatment} = {sample.arms[1]} or {sample.arms[0]}"]
+        missingness: tuple[FirstStage, ...] = ()
+        if sample.has_gaps:
+            weighed, stage = weigh_observed(modelled(sample), None, task.seed)
+            sample, missingness = replace(weighed, covariates=sample.covariates), (stage,)
+
+        left = self._residuals(sample, task.seed)
+        left.require_spare_rows(1)
+        (spread, product), _ = left.products
+        if spread <= _ROUNDING * left.total[0, 0] or not left.total[0, 0]:
+            raise _decided(sample, left).refusal()
+        slope, step = product / spread, 1.0 if task.doses is None else np.diff(task.doses)[0]
+
+        def parts(block: Block) -> Parts:
+            t, y = left(block)
+            own = weight_of(block) * t * (y - slope * t) * (step / spread)
+            return Parts(own[None], np.zeros((1, 1)))
+
+        fits = left.controls.fits
+        roles = {"treatment": _TREATMENT, "outcome": _OUTCOME}
+        nuisance = {role: [fits[name]] for role, name in roles.items() if name in fits}
+        return PartiallyLinearFit(
+            sample=sample,
+            given=given,
+            method=self,
+            task=task,
+            values=np.array([slope * step]),
+            parts=parts,
+            first_stages=missingness,
+            nuisance=nuisance | {"missingness": [stage.model for stage in missingness]},
+            restrictions=tuple(restrictions),
+            notes=left.notes(),
+            residuals=left,
+        )
+
+    def _residuals(self, sample: Sample, seed: int) -> Residuals:
+        t_centre = 0.0 if sample.arms else sample.centres[sample.treatment]
+        y_centre = 0.0 if sample.is_binary else sample.centres[sample.outcome]
+        t: ByRow = lambda block: block.t - t_centre  # noqa: E731
+        y: ByRow = lambda block: block.y - y_centre  # noqa: E731
+        nuisances = [
+            Nuisance(self.treatment, {_TREATMENT: t}, bool(sample.arms)),
+            Nuisance(self.outcome, {_OUTCOME: y}, sample.is_binary),
+        ]
+        for model, (name,), is_binary in nuisances:
+            if isinstance(model, Logit) and not is_binary:
+                raise MethodError(
+                    f"Logit cannot be the model of {name}, which is not coded 0 and 1. Use Linear "
+                    "or Auto."
+                )
+        controls = choose_controls(sample, nuisances, seed)
+        return partial_out(sample, controls, lambda block: np.array([t(block), y(block)]), 2)
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class PartiallyLinearEffect(AdjustedEffect):
+    """A slope between residuals: one effect, with no adjusted means behind it."""
+
+    fit: PartiallyLinearFit
+
+    @property
+    def treated(self) -> Any:
+        """The level or dose that counts as treated; None for one more unit of a dose."""
+        return self.fit.ends[1]
+
+    @property
+    def control(self) -> Any:
+        """The level or dose that it is compared with."""
+        return self.fit.ends[0]
+
+    @property
+    def means(self) -> dict[Any, float]:
+        """Nothing: a slope compares no two means."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PartiallyLinearFit(AdjustedFit):
+    """The slope, and the residuals of the treatment and the outcome that it is between."""
+
+    result: Any = PartiallyLinearEffect
+    residuals: Residuals
+
+    @property
+    def ends(self) -> Sequence[Any]:
+        """The control and the treated level or dose, if two are compared."""
+        doses = self.task.doses
+        return self.sample.arms or ((None, None) if doses is None else doses.tolist())
+
+    def compared(self) -> str:
+        name, (control, treated) = self.sample.treatment, self.ends
+        if treated is None:
+            return f"one more {self.sample.units.get(name, 'unit').removesuffix('s')} of {name}"
+        form = "" if self.sample.arms else "g"
+        return f"{name} = {treated:{form}} against {control:{form}}"
+
+    def whom(self) -> str:
+        rows = " ".join([f"the {self.n:,} rows", *self.restrictions])
+        return f"{rows}, each counted by how much its {self.sample.treatment} could vary"
+
+    def described(self, options: Options) -> Self:
+        caveats = self.caveats + _staggered_timing(self.sample)
+        return replace(super().described(options), caveats=caveats)
+
+    def group_weights(self) -> ByRow:
+        left = self.residuals
+        return lambda block: weight_of(block) * left(block)[:1] ** 2
+
+    def support(self) -> Sequence[Support]:
+        sample, left = self.sample, self.residuals
+        decided = 0.0
+        if is_flexible(*self.method.models()):
+            decided = 1 - left.products[0, 0] / left.within[0, 0]
+        if sample.arms:
+            decided = max(decided, _decided_by_a_logit(sample, self.task))
+        return [_decided(sample, left, decided)] if decided > _DECIDED[0] else []
+
+    def covariance(self, gradient: Floats) -> Covariance:
+        return self.covariance_of(self.estimates)
+
+    def covariance_of(self, estimates: Estimates) -> Covariance:
+        return slope_covariance(estimates, self._factor, corrected=not self.method.is_textbook)
+
+    def refine(self, interval: Interval, covariance: Covariance, options: Options) -> Interval:
+        outcome = self.residuals.products[1, 1]
+        if outcome <= 1e-14 * self.residuals.total[1, 1]:  # the covariates decide the outcome
+            return wald(0.0, 0.0, options.level)
+        if self.method.is_textbook:
+            return for_few_units(interval, self.estimates, self._factor, options.level)
+        return interval
+
+    @property
+    def _factor(self) -> float:
+        return self.residuals.small_sample_factor(1, self.sample.is_clustered)
+
+
+class _Decided(Support):
+    """The share of the treatment's variance that the covariates decide."""
+
+    def caveat(self) -> Caveat:
+        return Caveat(f"{self.finding}, so the estimate leans on the models.", "positivity")
+
+    def refusal(self, way_out: str = "") -> OverlapError:
+        text = f"{self.finding}, so its effect cannot be told from theirs."
+        return OverlapError(" ".join(filter(None, [text, self.cause, self.way_out])))
+
+
+def _decided(sample: Sample, left: Residuals, share: float = 1.0) -> Support:
+    name, cause = sample.treatment, ""
+    way_out = f"Use data in which {name} differs between rows that are otherwise alike"
+    if left.controls.absorbed and left.within[0, 0] <= _ROUNDING * left.total[0, 0]:
+        cause = f"It is fixed by {listing(left.controls.absorbed)}."
+    elif sample.arms:
+        way_out += ", or, if a threshold decides it, a Discontinuity design"
+        columns = separating_columns(modelled(sample).pilot)
+        cause = f"The groups are separated most by {listing(columns)}." if columns else ""
+    elif share < 1:
+        way_out += ", or, if straight lines are known to be right, Linear() for both models"
+    finding = f"The covariates ({listing(sample.covariates)}) decide {share:.1%} of {name!r}"
+    return _Decided(share, finding, cause, f"{way_out}.", _DECIDED)
+
+
+def _decided_by_a_logit(sample: Sample, task: Task) -> float:
+    """A threshold can decide a treatment exactly, and still leave residuals from lines or trees."""
+    rows = modelled(sample).pilot.thinned(_GAUGE_ROWS)
+    terms = sum(len(rows.levels.get(name, "1")) for name in rows.covariates)
+    # Few rows are separated by chance, and then say nothing.
+    if not terms or rows.counts.min() < _ROWS_PER_GAUGE_TERM + 2 * terms:
+        return 0.0
+    score = fit_score(rows, Logit(), task)
+    left = rows.sum(lambda b: np.array([b.w @ (b.t - score.predict(b)[0]) ** 2, b.w.sum()]))
+    return float(1 - left[0] / left[1] / rows.shares.prod())
+
+
+def _staggered_timing(sample: Sample) -> tuple[Caveat, ...]:
+    """A caveat if the units of one category start at differing levels of another, and stay on."""
+    names = [name for name in sample.covariates if len(sample.levels.get(name, ())) > 2]
+    if not sample.arms or len(names) < 2:
+        return ()
+    block = sample.pilot.whole("The check of timing")
+    on, off = block.take(block.t == 1), block.take(block.t == 0)
+    for unit, period in permutations(names, 2):
+        first_on = np.full(len(sample.levels[unit]), np.inf)
+        last_off = -first_on
+        np.minimum.at(first_on, on.columns[unit], on.columns[period].astype(float))
+        np.maximum.at(last_off, off.columns[unit], off.columns[period].astype(float))
+        switches = np.isfinite(first_on) & np.isfinite(last_off)
+        first_on, last_off = first_on[switches], last_off[switches]
+        if switches.any() and (last_off < first_on).all() and first_on.min() <= last_off.max():
+            panel = ", ".join(map(repr, [unit, period, sample.treatment, sample.outcome]))
+            text = (
+                f"Each {unit} that starts {sample.treatment} stays on it, and they start in "
+                f"different levels of {period}. Fixed effects then compare late starters with "
+                "those already treated, which misleads if the effect changes over time. "
+                f"DiffInDiff does not: estimate cg.Panel({panel})."
+            )
+            return (Caveat(text, "bias"),)
+    return ()
