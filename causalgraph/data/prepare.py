@@ -105,11 +105,13 @@ def prepare(
     carried: Sequence[str] = (),
     numbers: Sequence[str] = (),
     every_level: bool = False,
+    absorbs: bool = False,
 ) -> Sample:
     """The sample for a study.
 
     `carried` columns, and `numbers` that may not be categories, ride along in each block's
-    `columns` without being covariates. With `every_level`, no two arms are singled out.
+    `columns` without being covariates. With `every_level`, no two arms are singled out. For a
+    method that `absorbs` categories, a covariate may have any number of levels.
     """
     variables = [*covariates, *carried]
     roles = [treatment, outcome, reading.weights, reading.cluster]
@@ -120,7 +122,9 @@ def prepare(
     with_levels |= {*filter(_IDENTIFIER_NAME.search, covariates)} - {*reading.amounts}
     with_levels |= {outcome or ""} if reading.event is not None or reading.is_ratio else set()
     read = cells_reader(table, names)
-    n_given, n, tallies = survey(table, names, with_levels, gappy, read)
+    n_given, n, tallies = survey(
+        table, names, with_levels, gappy, read, covariates if absorbs else ()
+    )
     notes = [note for name in names for note in table.info[name].notes(name)]
     refuse_open(open_questions(table, tallies, reading, treatment, outcome, variables, every_level))
     allowed = names if reading.missing == "drop" else gappy
@@ -232,15 +236,20 @@ def _levels(name: str, tallies: Mapping[str, Tally], n: int, reading: Reading) -
         require_numbers(name, tally, " If they are codes, list the column in categorical=.")
     is_category = declared or (tally.is_text and (bool(tally.word) or not tally.has_amounts))
     count = MOST_LEVELS + 1 if tally.levels is None else len(tally.levels)
-    crowded = count > MOST_LEVELS or count > max(20, 0.6 * n)
+    is_absorbed = is_category and tally.most > MOST_LEVELS
+    crowded = count > max(20, n - 1 if is_absorbed else min(0.6 * n, MOST_LEVELS))
     # A number column has levels here only if its name is that of an identifier.
-    is_numbering = not tally.is_text and not tally.has_amounts and count in (n, MOST_LEVELS + 1)
+    is_numbering = (
+        not tally.is_text and not tally.has_amounts and (count == n or count > MOST_LEVELS)
+    )
     if crowded and (is_category or is_numbering):
         many = f"over {MOST_LEVELS:,}" if tally.levels is None else f"{count:,}"
         raise DataError(
             f"The column {name!r} has {many} different values in {n:,} rows, so it looks like a "
             "row identifier, which cannot be adjusted for. Take it out of the graph, or group its "
             "levels; if it is a quantity, list it in amounts=."
+            + " If rows share its levels, as a firm's years do, list it in categorical= and use "
+            "PartiallyLinear or TwoStage, which absorb any number of fixed effects." * (count != n)
         )
     return tally.ordered_levels() if is_category else ()
 

@@ -78,6 +78,7 @@ class Tally:
     order: tuple[Any, ...] = ()  # the categories, if they are ordered
     kind: str = ""  # "M" for dates and "m" for durations, whose numbers are seconds
     extremes: Extremes = field(default_factory=Extremes)
+    most: float = MOST_LEVELS  # how many levels are too many to list
 
     def ordered_levels(self) -> tuple[Any, ...]:
         """The levels in the order of their categories, or else numbers by size and then text."""
@@ -95,10 +96,11 @@ class Tally:
             self.is_category or other.is_category,
             self.has_amounts or other.has_amounts,
             self.word or other.word,
-            None if levels is None or len(levels) > MOST_LEVELS else levels,
+            None if levels is None or len(levels) > self.most else levels,
             tuple(dict.fromkeys(self.order + other.order)),
             self.kind or other.kind,
             self.extremes + other.extremes,
+            self.most,
         )
 
 
@@ -140,11 +142,11 @@ class Cells:
     def _coded(self) -> tuple[Ints, list[Any]]:
         return _factorized(self.column)
 
-    def tally(self, complete: Mask | None, with_levels: bool) -> Tally:
+    def tally(self, complete: Mask | None, with_levels: bool, most: float = MOST_LEVELS) -> Tally:
         """Count the cells. Levels are listed for text, and for numbers `with_levels`."""
         missing = 0 if self.missing is None else int(self.missing.sum())
         rows = slice(None) if complete is None else complete
-        levels = self._levels(rows) if with_levels or self.is_text else frozenset()
+        levels = self._levels(rows, most) if with_levels or self.is_text else frozenset()
         dtype = self.column.dtype
         numbers = self.numbers()
         tally = Tally(
@@ -157,6 +159,7 @@ class Cells:
             else (),
             kind=dtype.kind if dtype.kind in "Mm" else "",
             extremes=Extremes.of(numbers),
+            most=most,
         )
         if self.missing is None and complete is None:
             has_amounts = with_levels and self._has_amounts(numbers)
@@ -180,14 +183,14 @@ class Cells:
             return True
         return self.column.dtype.kind not in "biu" and bool((numbers != numbers.round()).any())
 
-    def _levels(self, rows: slice | Mask) -> frozenset[Any] | None:
+    def _levels(self, rows: slice | Mask, most: float) -> frozenset[Any] | None:
         if not self.is_text:
             head = self.values[rows][: 2 * MOST_LEVELS]
-            if len(pd.unique(head)) > MOST_LEVELS:  # spares a long dose the full count
+            if len(pd.unique(head)) > most:  # spares a long dose the full count
                 return None
         codes, distinct = self.coded()
-        used = [code for code in pd.unique(codes[rows]) if code >= 0]
-        return None if len(used) > MOST_LEVELS else frozenset(distinct[i] for i in used) - {""}
+        used = [code for code in pd.unique(codes[rows]).tolist() if code >= 0]
+        return None if len(used) > most else frozenset(distinct[i] for i in used) - {""}
 
 
 Reader = Callable[[pd.DataFrame], Mapping[str, Cells]]
@@ -211,14 +214,19 @@ def survey(
     with_levels: Collection[str],
     gappy: Sequence[str] = (),
     read: Reader | None = None,
+    wide: Collection[str] = (),
 ) -> tuple[int, int, dict[str, Tally]]:
-    """The number of rows, the number complete but for `gappy` columns, and each column's tally."""
+    """The number of rows, the number complete but for `gappy` columns, and each column's tally.
+
+    The levels of `wide` columns are listed however many they are.
+    """
     cells_of = read or cells_reader(table, names)
+    most = {name: np.inf if name in wide else MOST_LEVELS for name in names}
 
     def part(frame: pd.DataFrame, _: Ints) -> tuple[int, int, tuple[Tally, ...]]:
         cells = cells_of(frame)
         complete = complete_rows(cells, gappy)
-        tallies = tuple(cells[name].tally(complete, name in with_levels) for name in names)
+        tallies = tuple(cells[n].tally(complete, n in with_levels, most[n]) for n in names)
         return len(frame), len(frame) if complete is None else int(complete.sum()), tallies
 
     n_given, n, tallies = table.sum(part) or (0, 0, (Tally(),) * len(names))

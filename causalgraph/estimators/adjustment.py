@@ -100,6 +100,7 @@ class AdjustingMethod(Method):
             estimand.adjustment,
             numbers=[model] if isinstance(model, str) else [],
             every_level=every_level,
+            absorbs=self.absorbs,
         )
 
     def fit(self, sample: Sample, request: Request) -> AdjustedFit:

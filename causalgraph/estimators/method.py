@@ -33,6 +33,7 @@ class Method:
     strategies: ClassVar[tuple[str, ...]] = ("backdoor",)  # of the estimands that it takes
     targets: ClassVar[tuple[str, ...]] = ("ate", "att", "atc")  # the first is its default
     streams: ClassVar[bool] = False  # it works on data that are read a part at a time
+    absorbs: ClassVar[bool] = False  # it takes categories of any number of levels
     checks: ClassVar[tuple[str, ...]] = ()  # the names of those that `refute` runs by default
 
     @property
@@ -53,7 +54,12 @@ class Method:
         estimand = request.estimand
         columns = [*estimand.mediators, *estimand.adjustment, *estimand.instruments]
         return prepare(
-            request.source, request.options, estimand.treatment, estimand.outcome, columns
+            request.source,
+            request.options,
+            estimand.treatment,
+            estimand.outcome,
+            columns,
+            absorbs=self.absorbs,
         )
 
     def fit(self, sample: Any, request: Request) -> Fit:

@@ -68,6 +68,7 @@ class PartiallyLinear(AdjustingMethod):
 
     strategies: ClassVar[tuple[str, ...]] = ("backdoor",)
     targets: ClassVar[tuple[str, ...]] = ("weighted",)
+    absorbs: ClassVar[bool] = True
     takes_doses: ClassVar[bool] = True
     checks: ClassVar[tuple[str, ...]] = (
         *("implications", "alternative_adjustment"),

@@ -66,7 +66,8 @@ class Basis:
             raise MethodError(
                 f"The model would have {sum(sizes):,} coefficients, {max(sizes):,} of them for "
                 f"{'*'.join(terms[sizes.index(max(sizes))])}, and the limit is {MOST_FEATURES:,}. "
-                "Group rare levels, or give fewer terms."
+                "Group rare levels, or give fewer terms. PartiallyLinear takes a category of any "
+                "number of levels, outside products."
             )
         wide = {
             term[0]: size
