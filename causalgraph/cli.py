@@ -161,7 +161,7 @@ def identify(as_json: bool, **options: Any) -> None:
 )
 @click.option("--missing", type=click.Choice(["error", "drop", "weight"]))
 @click.option("--weights", metavar="COLUMN", help="Sampling weights.")
-@click.option("--cluster", metavar="COLUMN", help="Cluster labels.")
+@click.option("--cluster", multiple=True, metavar="COLUMN", help="Cluster labels. Up to twice.")
 @click.option("--by", metavar="COLUMN", help="Also give the effect within each level.")
 @click.option("--level", type=float, help="Of the interval. Default: 0.95.")
 @click.option("--seed", type=int, help="Default: 0.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import reprlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,7 @@ from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.io.cells import Rule
 
 _DAY = 86_400.0
+_SECOND_CLUSTER = "(the second clusters)"
 _IDENTIFIER_NAME = re.compile(
     r"(^|[\W_])(?i:id|uid|pid)$|[a-z](Id|ID)$"
     r"|^(?i:index|row_?(id|num|number)?|seqn|subject|unnamed: 0)$"
@@ -58,8 +60,18 @@ class Reading:
     event: Any = None
     missing_codes: Mapping[str, Sequence[Any]] | None = None
     amounts: Sequence[str] = ()
+    second_cluster: str | None = None  # users give it as the second of a list in `cluster`
 
     def __post_init__(self) -> None:
+        if isinstance(clusters := self.cluster, list | tuple):
+            if len(clusters) > 2 or not all(isinstance(name, str) for name in clusters):
+                raise MethodError(
+                    "cluster must be the name of a column, or a list of two names for two-way "
+                    f"clustering, not {reprlib.repr(clusters)}."
+                )
+            first, second, *_ = *dict.fromkeys(clusters), None, None
+            object.__setattr__(self, "cluster", first)
+            object.__setattr__(self, "second_cluster", second)
         for keyword in ("categorical", "amounts"):
             names = _several(getattr(self, keyword))
             if not all(isinstance(name, str) for name in names):
@@ -79,6 +91,11 @@ class Reading:
                     f"not {given!r}."
                 )
             object.__setattr__(self, "missing_codes", codes)
+
+    @property
+    def clusters(self) -> list[str]:
+        """The columns of cluster labels: none, one or two."""
+        return [name for name in (self.cluster, self.second_cluster) if name is not None]
 
     @property
     def is_ratio(self) -> bool:
@@ -114,9 +131,9 @@ def prepare(
     method that `absorbs` categories, a covariate may have any number of levels.
     """
     variables = [*covariates, *carried]
-    roles = [treatment, outcome, reading.weights, reading.cluster]
+    roles = [treatment, outcome, reading.weights, *reading.clusters]
     names = list(dict.fromkeys([*(n for n in roles if n is not None), *variables, *numbers]))
-    table = source.table(names, identifiers=[] if reading.cluster is None else [reading.cluster])
+    table = source.table(names, identifiers=reading.clusters)
     gappy = [outcome] if outcome and reading.missing == "weight" else []
     with_levels = {treatment or "", *reading.categorical}
     with_levels |= {*filter(_IDENTIFIER_NAME.search, covariates)} - {*reading.amounts}
@@ -172,6 +189,7 @@ def prepare(
         is_binary=bool(outcome and (codes[outcome] or _is_binary(tallies[outcome]))),
         is_weighted=reading.weights is not None,
         is_clustered=reading.cluster is not None,
+        second_cluster=_SECOND_CLUSTER if reading.second_cluster else "",
         has_gaps=any(tallies[name].missing for name in gappy),
         notes=tuple(notes),
         units=units | dict.fromkeys(in_days, "days"),
@@ -304,6 +322,8 @@ class _Encoder:
                 )
             w, keep = w / self.mean_weight, (w > 0 if keep is None else keep & (w > 0))
         cluster = cluster_keys(cells[self.reading.cluster]) if self.reading.cluster else rows
+        if self.reading.second_cluster:
+            columns[_SECOND_CLUSTER] = cluster_keys(cells[self.reading.second_cluster])
         block = Block(columns, w, r, cluster, rows, self.roles)
         return block if keep is None or keep.all() else block.take(keep)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
@@ -268,7 +268,7 @@ class Effect(Printable, Result):
 
 def remarks(request: Request, notes: Iterable[str], caveats: Iterable[Caveat]) -> dict[str, Any]:
     """The options, notes and caveats, as every result's `to_dict` ends."""
-    options = {each.name: getattr(request.options, each.name) for each in fields(request.options)}
+    options = request.options.as_keywords()
     return {"options": options, "notes": list(notes), "caveats": list(caveats)}
 
 

@@ -42,7 +42,7 @@ def estimate(
     missing_codes: Mapping[str, Sequence[Any]] | None = None,
     missing: Missing = "error",
     weights: str | None = None,
-    cluster: str | None = None,
+    cluster: str | Sequence[str] | None = None,
     by: str | None = None,
     level: float = 0.95,
     seed: int = 0,
@@ -58,7 +58,7 @@ def estimate(
     `categorical` lists the number columns that are codes, and `amounts` those whose every number
     is real. `missing_codes` gives each column's codes for a missing value, and `missing` is
     "error", "drop" or "weight". `weights`, `cluster` and `by` name columns of sampling weights,
-    cluster labels and subgroups.
+    cluster labels and subgroups; `cluster` may list two, for two-way clustering.
 
     >>> data = pd.DataFrame(
     ...     {"x": [1, 1, 1, 2, 2, 2], "t": [1, 0, 0, 1, 0, 0], "y": [5, 1, 3, 9, 4, 6]}
@@ -83,6 +83,8 @@ def estimate(
 def answer(request: Request) -> Effect:
     """The steps of every estimate. A check that asks again comes in here, and is not warned."""
     grouping = None if request.options.by is None else Grouping.of(request, request.options.by)
+    if request.estimand.strategy in ("panel", "discontinuity", "network"):
+        _refuse_two_way(request)
     analysis = analysis_for(request)
     sample = analysis.prepare(request)
     fit = analysis.fit(sample, request)
@@ -104,6 +106,8 @@ def conclude(request: Request, fit: Fit) -> Effect:
     caveats = judge_positivity(fit, partial(_remedies, request))
     value, gradient = fit.contrast(options.scale)
     covariance = fit.covariance(gradient)
+    if len(covariance.clusters) < 2:
+        _refuse_two_way(request)
     interval = wald(value, covariance.se[0], options.level, covariance.df[0])
     interval = fit.refine(interval, covariance, options)
     related = {name: _related(request, name, each) for name, each in fit.related.items()}
@@ -175,6 +179,15 @@ def _related(request: Request, name: str, fit: Fit | CausalGraphError) -> Effect
         return conclude(request, fit)
     except CausalGraphError as error:
         return type(error)(f"The {name} cannot be estimated. {error}")
+
+
+def _refuse_two_way(request: Request) -> None:
+    if len(names := request.options.clusters) == 2:
+        raise MethodError(
+            f"cluster={names} cannot be honoured: {type(request.method).__name__} on a "
+            f"{request.estimand.strategy} estimand clusters in one way only. Name one column, "
+            f"such as cluster={names[0]!r}."
+        )
 
 
 def _target(method: Method, target: str | None) -> str:

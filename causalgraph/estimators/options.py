@@ -49,6 +49,13 @@ class Options(Reading):
             **{each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
         )
 
+    def as_keywords(self) -> dict[str, Any]:
+        """The options as `estimate` takes them."""
+        keywords = {each.name: getattr(self, each.name) for each in fields(self)}
+        if keywords.pop("second_cluster"):
+            keywords["cluster"] = self.clusters
+        return keywords
+
     def doses(self, name: str) -> Floats | None:
         """The control and the treated dose of a treatment; None for one more unit of it."""
         if self.treated is None and self.control is None:

@@ -142,7 +142,7 @@ def propensity(
     missing_codes: Mapping[str, Sequence[Any]] | None = None,
     missing: Missing = "error",
     weights: str | None = None,
-    cluster: str | None = None,
+    cluster: str | Sequence[str] | None = None,
     level: float = 0.95,
     seed: int = 0,
 ) -> Propensity:

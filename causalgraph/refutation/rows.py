@@ -46,9 +46,9 @@ def treated_whole(sample: Sample) -> int:
 
 def fetch(request: Request, sample: Sample, optional: Iterable[str]) -> pd.DataFrame:
     """The sample's rows of the study's own columns, and of the `optional` ones that exist."""
-    weights, cluster = request.options.weights, request.options.cluster
-    needed = dict.fromkeys(filter(None, [*request.estimand.columns, weights, cluster]))
-    table = request.source.table(list(needed), sorted(optional), [cluster] if cluster else [])
+    weights, clusters = request.options.weights, request.options.clusters
+    needed = dict.fromkeys(filter(None, [*request.estimand.columns, weights, *clusters]))
+    table = request.source.table(list(needed), sorted(optional), clusters)
     return table.fetch(np.sort(positions(sample)))
 
 

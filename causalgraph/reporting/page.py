@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
 from html import escape
 from numbers import Integral, Real
@@ -142,8 +142,8 @@ def _forests(findings: Sequence[Finding]) -> list[pd.DataFrame]:
 
 
 def _keywords(effect: Effect) -> str:
-    options = effect.request.options
-    return ", ".join(f"{each.name}={getattr(options, each.name)!r}" for each in fields(options))
+    keywords = effect.request.options.as_keywords()
+    return ", ".join(f"{name}={value!r}" for name, value in keywords.items())
 
 
 def _cell(value: Any, fixed: bool = False) -> str:

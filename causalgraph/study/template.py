@@ -49,7 +49,7 @@ outcome = {outcome}
 # missing = "drop"     # use complete rows; or "weight", if only the outcome has gaps
 
 # weights = "column"   # sampling weights
-# cluster = "column"   # rows that belong together, such as a school's
+# cluster = "column"   # rows that belong together, such as a school's; or a list of two
 # by = "column"        # the effect within each level of a column
 level = 0.95
 seed = 0
