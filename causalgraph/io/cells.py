@@ -97,7 +97,8 @@ def normalise(
         info.count("read as missing", cells, repr(spelling))
     if is_text(values):
         # Python's objects may be numbers among text, as a workbook's cells may.
-        stored = replace(stored, values=values, is_typed=stored.is_typed and values.dtype != object)
+        is_mixed = values.dtype == object and pd.api.types.infer_dtype(values) != "string"
+        stored = replace(stored, values=values, is_typed=stored.is_typed and not is_mixed)
         values = _from_text(name, stored, rule, counts, info)
     if rule.missing:
         said = {str(code).casefold() for code in rule.missing}
