@@ -140,7 +140,8 @@ def _by_cluster(estimates: Estimates, corrected: bool, power: int) -> Covariance
     if corrected:
         variances = squares if power == 2 else share
         values = values * _restoring(groups, share, variances, variances.sum(axis=1))
-        values *= np.sqrt(1 + _cluster_level_terms(sample) / df)[:, None]
+        spare = np.maximum(df - _cluster_level_terms(sample), 1)
+        values, df = values * np.sqrt(df / spare)[:, None], spare
     else:
         values = values * np.sqrt(len(keys) / (len(keys) - 1))
     sizes = 1 / squares.sum(axis=1), 1 / (share**2).sum(axis=1)

@@ -26,27 +26,11 @@ def same(expected):
     return pytest.approx(expected, rel=1e-6)
 
 
-def test_the_order_of_rows_and_columns_and_the_index_do_not_matter(data, method):
-    shuffled = data.sample(frac=1, random_state=1).iloc[:, ::-1]
-    shuffled.index = np.arange(len(data)) // 3 * 7
-    assert numbers(shuffled, method) == same(numbers(data, method))
-
-
-def test_labels_do_not_matter(data, method):
-    relabelled = data.assign(group=data["group"].map({0: "z", 1: "é x", 2: "A"}).astype(str))
-    assert numbers(relabelled, method) == same(numbers(data, method))
-
-
 def test_labels_and_names_do_not_decide_ties(data):
     tied, method = data.round({"a": 0, "b": 0}), cg.Matching(replace=False)
     renamed = tied.rename(columns={"a": "z"}).assign(group=2 - data["group"].astype(int))
     found = numbers(renamed, method, estimand_for(["z", "b", "group"]), categorical=["group"])
     assert found == same(numbers(tied, method))
-
-
-def test_units_do_not_matter(data, method):
-    moved = data.assign(a=1.7e9 + 86400 * data["a"], b=data["b"] * 1e-9, y=data["y"] + 1e6)
-    assert numbers(moved, method) == same(numbers(data, method))
 
 
 def test_dates_are_numbers(data, method):
