@@ -1,18 +1,22 @@
-"""The rows that checks work on: a study's own, or a part of them that fits in memory."""
+"""The rows and the reference estimator that checks work with."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import ByRow, Ints
+from causalgraph.data.block import Block, ByRow, Floats, Ints
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.targets import TARGETS
+from causalgraph.estimators.adjustment import AdjustedFit
+from causalgraph.estimators.aipw import DoublyRobust, fit_outcomes
 from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.method import Request
+from causalgraph.models.fitted import Fitted
 
 MOST_ROWS = 48_000  # design matrices are kept between fits up to about this size
 _LEAST_IN_ARM = 200
@@ -26,7 +30,7 @@ def in_memory(sample: Sample, most: int = MOST_ROWS) -> Sample:
 
 
 def on_rows(used: int, given: int) -> str:
-    """A clause, with its leading space, that owns up to using part of the rows; or nothing."""
+    """A clause, with its leading space, which says that only part of the rows was used."""
     return f" (on {used:,} of the {given:,} rows)" if used < given else ""
 
 
@@ -35,7 +39,7 @@ def positions(sample: Sample) -> Ints:
     return sample.gather(lambda block: block.row)
 
 
-def treated_whole(sample: Sample) -> int:
+def treated_clusters(sample: Sample) -> int:
     """How many clusters there are, if each has one treatment for all its rows; otherwise 0."""
     if not sample.is_clustered:
         return 0
@@ -52,7 +56,7 @@ def fetch(request: Request, sample: Sample, optional: Iterable[str]) -> pd.DataF
     return table.fetch(np.sort(positions(sample)))
 
 
-def asked_of(request: Request, frame: pd.DataFrame, **options: Any) -> Request:
+def on_frame(request: Request, frame: pd.DataFrame, **options: Any) -> Request:
     """The request on a frame from `fetch`, with some options changed."""
     categorical = tuple(name for name in request.options.categorical if name in frame)
     changed = replace(request.options, categorical=categorical, by=None, **options)
@@ -63,3 +67,33 @@ def influence_of(fit: Fit, scale: str) -> ByRow:
     """Each row's influence on a fit's effect, or on its logarithm."""
     gradient, influence = fit.contrast(scale)[1], fit.estimates.influence
     return lambda block: gradient @ influence(block)
+
+
+def spare_name(name: str, taken: Container[Any]) -> str:
+    """A name for a derived column or node that is none of the user's."""
+    return spare_name(f"{name}'", taken) if name in taken else name
+
+
+def default_estimator(effect: Any) -> DoublyRobust:
+    """The default estimator, with any of its models that the effect has already chosen."""
+    default, own = DoublyRobust(), effect.method
+    roles = ("propensity", "outcome")
+    shared = [role for role in roles if getattr(own, role, None) == getattr(default, role)]
+    return replace(default, **{role: getattr(effect.fit.frozen, role) for role in shared})
+
+
+def outcome_models(fit: AdjustedFit) -> Sequence[Fitted]:
+    """A fit's outcome model for each of the two arms, even the target's own; or that of a dose."""
+    models = fit.nuisance["outcome"]
+    if len(models) > 1 or not fit.sample.arms:
+        return models
+    everyone = replace(fit.task, target=TARGETS["ate"])
+    return list(fit_outcomes(fit.sample, models[0].frozen(), everyone).values())
+
+
+def at_own_treatment(models: Sequence[Fitted], block: Block) -> Floats:
+    """Each row's prediction from `outcome_models`; its outcome itself, if it is in a third arm."""
+    predicted = [model.predict(block)[0] for model in models]
+    if len(models) == 1:
+        return predicted[0]  # type: ignore[no-any-return]
+    return np.select([block.t == 0, block.t == 1], predicted, block.y)

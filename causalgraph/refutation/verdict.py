@@ -1,4 +1,4 @@
-"""What a check found, and what a run of checks found."""
+"""The result of one check, and of a run of checks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import pandas as pd
 from causalgraph.display.axes import CONTROL, TREATED, axes, label
 from causalgraph.display.text import Printable
 from causalgraph.errors import MethodError, listing, require_choice, suggestion
-from causalgraph.values import plain
+from causalgraph.values import Result, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,7 +35,7 @@ class Draws:
 
 
 @dataclass(frozen=True, repr=False)
-class Verdict(Printable):
+class Verdict(Printable, Result):
     """One check's finding. `message` is one plain sentence: what was found, and what to do.
 
     >>> cg.Verdict("inconclusive", "Nothing could be tested; add a column.")
@@ -46,9 +46,7 @@ class Verdict(Printable):
     message: str
     statistic: float | None = None
     p_value: float | None = None
-    table: pd.DataFrame | None = field(
-        default=None, compare=False
-    )  # the detail behind the sentence
+    table: pd.DataFrame | None = field(default=None, compare=False)  # the detail
     draws: Draws | None = None
 
     def __post_init__(self) -> None:
@@ -83,7 +81,7 @@ class _NoVerdict(MethodError, KeyError):
     __str__ = Exception.__str__
 
 
-class Verdicts(Printable, Mapping[str, Verdict]):
+class Verdicts(Printable, Result, Mapping[str, Verdict]):
     """The verdicts of one run, by the snake-case names of their checks."""
 
     def __init__(self, verdicts: Mapping[str, Verdict]) -> None:

@@ -27,17 +27,31 @@ def test_a_missing_edge_is_named_with_its_consequence():
 def test_a_harmless_missing_edge_is_called_harmless():
     data = study(2000, 0)
     found = verdict("implications", data.assign(c=data.c + 0.5 * data.z, y=data.y + 0.25 * data.z))
-    assert found.status == "failed"
+    assert found.status == "passed"
     assert "c -> t" in found.message
-    assert "not affected" in found.message
+    assert "not affected unless t affects c" in found.message
     found = verdict("implications", data.assign(c=data.c + data.a, y=data.y + 0.5 * data.a))
-    assert "between c and a covariate (a, b and group)" in found.message
+    assert found.status == "passed"
+    assert "the link goes once a, b and group are held fixed" in found.message
+
+
+@pytest.mark.parametrize("side", ["side + y - t * (1 + 0.3 * a)", "side + t", "side + y"])
+def test_a_side_outcome_linked_with_one_end_is_only_a_note(side):
+    estimand = cg.identify(cg.Graph("{a b group} -> {t y side}; c -> y; t -> y"), "t", "y")
+    if side == "side + y":  # it carries the treatment's effect, as the graph says
+        estimand = cg.identify(cg.Graph("{a b c group t} -> {y side}; {a b group} -> t"), "t", "y")
+    found = verdict("implications", study(2000, 0).eval(f"side = {side}"), estimand)
+    assert found.status == "passed"
+    assert found.p_value < 1e-6
+    assert "side" in found.message
     assert "not affected" in found.message
 
 
 def test_a_hidden_confounder_shows_in_a_side_outcome():
     data = study(2000, 0, "hidden", "side")
-    assert "hidden cause of side, t" in verdict("implications", data).message
+    found = verdict("implications", data)
+    assert found.status == "failed"
+    assert "hidden cause of side, t and y" in found.message
     assert verdict(cg.checks.NegativeControl("side"), data).status == "failed"
     assert verdict(cg.checks.NegativeControl("side"), study(2000, 0, "hidden")).status == "passed"
 
@@ -64,15 +78,15 @@ def test_a_shape_that_splines_miss_is_not_taken_for_an_edge_and_hides_none(shape
     graph = cg.Graph("{a b group} -> {t y side}; t -> y")
     data, estimand = study(3000, 0), cg.identify(graph, "t", "y")
     shared = data.assign(y=data.y + 2 * shape(data), side=data.side + 2 * shape(data))
-    assert verdict("implications", shared, estimand).status == "passed"
+    assert verdict("implications", shared, estimand).p_value > 0.04
     linked = shared.assign(y=shared.y + 0.3 * data.side)
-    assert verdict("implications", linked, estimand).status == "failed"
+    assert verdict("implications", linked, estimand).p_value < 0.01
 
 
 def test_clusters_widen_the_tests():
     studies = [study(1000, seed, "clusters", "whole clusters") for seed in range(10)]
     naive, clustered = (
-        sum(verdict("implications", each, cluster=name).status == "failed" for each in studies)
+        sum(verdict("implications", each, cluster=name).p_value < 0.04 for each in studies)
         for name in (None, "cluster")
     )
     assert naive >= 5
@@ -147,7 +161,33 @@ def test_balance_fails_on_a_covariate_left_out_and_not_on_chance():
     assert "in a," in found.message
     small = [verdict("balance", study(150, seed), target="att") for seed in range(25)]
     assert sum(each.statistic > 0.1 for each in small) >= 3
-    assert {each.status for each in small} == {"passed"}
+    for each in small:
+        assert each.status == ("inconclusive" if each.statistic > 0.1 else "passed")
+
+
+def test_heavier_weights_never_help_balance_to_pass():
+    data, estimand = study(2000, 1), cg.identify(cg.Graph("c -> {t y}; t -> y"), "t", "y")
+    heavy = data.index[data.t == 0][:15]
+    data.loc[heavy, "c"] = np.linspace(-2, 1, 15)
+    data["score"] = np.where(data.index.isin(heavy), 0.985, 0.1)
+    found = verdict("balance", data, estimand, cg.Weighting("score"), target="att")
+    assert (found.status, found.statistic > 0.3) == ("inconclusive", True)
+
+
+def test_columns_may_have_the_names_of_derived_ones():
+    names = {"a": "a random coin", "b": "weight", "side": "hidden"}
+    data = study(1000, 0, "hidden", "side").drop(columns="weight")
+    graph = cg.Graph([tuple(names.get(end, end) for end in edge) for edge in ESTIMAND.graph.edges])
+    usual, renamed = (
+        cg.refute(cg.estimate(estimand, frame, PLAIN, target="ato"))
+        for estimand, frame in [
+            (ESTIMAND, data),
+            (cg.identify(graph, "t", "y"), data.rename(columns=names)),
+        ]
+    )
+    for name, each in usual.items():
+        assert renamed[name].status == each.status
+        assert abs(renamed[name].statistic) == pytest.approx(abs(each.statistic), abs=1e-4)
 
 
 def test_overlap_follows_the_target_and_the_trimming():

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from sklearn.linear_model import LinearRegression
 
 import causalgraph as cg
-from causalgraph.refutation.draws import beyond
+from causalgraph.refutation.check import p_beyond
 from tests.simulations.refutation import ESTIMAND, study
 from tests.simulations.studies import estimand_for, expit
 
@@ -138,6 +139,40 @@ def test_simulated_outcomes_measure_the_bias_of_a_straight_model(traits, method)
     assert verdicts["simulated_outcome"].statistic == pytest.approx(effect.value - 1, abs=0.12)
 
 
+def test_the_seed_moves_the_draws_of_simulated_outcomes_and_not_the_bias():
+    data = study(1500, 0, "bent", "binary")
+    effect = cg.estimate(ESTIMAND, data, cg.Regression(cg.Logit()), scale="ratio")
+    first, second = (
+        cg.refute(effect, cg.checks.SimulatedOutcome(60), seed=seed)["simulated_outcome"]
+        for seed in (0, 1)
+    )
+    assert first.draws != second.draws
+    assert (first.statistic, first.p_value) == pytest.approx((second.statistic, second.p_value))
+    drawn = np.log(first.draws.values).mean() - np.log(first.draws.expected)
+    assert first.statistic == pytest.approx(drawn, abs=effect.se / 3)
+
+
+@pytest.mark.parametrize("traits", [["steps"], ["bent", "binary"], ["bent", "dose"]])
+def test_the_default_estimate_has_no_bias_on_its_own_model(traits):
+    effect = cg.estimate(ESTIMAND, study(800, 0, *traits))
+    (verdict,) = cg.refute(effect, cg.checks.SimulatedOutcome(2)).values()
+    assert abs(verdict.statistic) < effect.se / 20
+
+
+def test_a_learner_is_not_trained_again():
+    trained = []
+
+    class Counted(LinearRegression):
+        def fit(self, x, y):
+            trained.append(len(y))
+            return super().fit(x, y)
+
+    effect = cg.estimate(ESTIMAND, study(600, 0), cg.DoublyRobust(outcome=Counted()))
+    trained.clear()
+    assert cg.refute(effect).passed
+    assert not trained
+
+
 def test_chance_imbalance_is_not_taken_for_bias():
     for seed in range(15):
         data = study(1000, seed)
@@ -147,4 +182,4 @@ def test_chance_imbalance_is_not_taken_for_bias():
 
 def test_the_p_value_is_uniform_at_the_allowed_gap():
     gaps = np.random.default_rng(0).normal(0.7, 2, 2000)
-    assert np.mean([beyond(gap, 0.7, 2) < 0.1 for gap in gaps]) == pytest.approx(0.1, abs=0.02)
+    assert np.mean([p_beyond(gap, 0.7, 2) < 0.1 for gap in gaps]) == pytest.approx(0.1, abs=0.02)

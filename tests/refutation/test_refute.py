@@ -2,8 +2,9 @@
 
 import io
 import json
+import pickle
 import runpy
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
+from causalgraph.display.text import number
 from causalgraph.refutation import rows
 from causalgraph.refutation.refute import CHECK_NAMES, ERROR_RATE, check_class
 from tests.simulations.refutation import CLASSIC, ESTIMAND, study
@@ -100,6 +102,28 @@ def test_bad_options_are_refused(effect):
             call()
 
 
+def test_a_check_applies_to_any_effect_that_offers_what_it_needs(effect):
+    class Bare(cg.Effect):
+        """No adjusted effect, though its fit can be refitted."""
+
+    class WithOverlap(Bare):
+        def overlap(self):
+            return effect.overlap()
+
+    parts = {each.name: getattr(effect, each.name) for each in fields(effect)}
+    checks = ["implications", cg.checks.Subset(3), cg.checks.PlaceboTreatment(3), "overlap"]
+    assert cg.refute(WithOverlap(**parts), checks) == cg.refute(effect, checks)
+    with pytest.raises(cg.MethodError, match="overlap does not apply"):
+        cg.refute(Bare(**parts), checks)
+
+
+def test_verdicts_pickle(effect):
+    verdicts = cg.refute(effect)
+    loaded = pickle.loads(pickle.dumps(verdicts))
+    assert loaded == verdicts
+    assert repr(loaded["implications"]) == repr(verdicts["implications"])
+
+
 def test_every_name_gives_a_check():
     assert all(issubclass(check_class(name), cg.Check) for name in CHECK_NAMES)
 
@@ -136,6 +160,8 @@ def test_a_large_sample_is_thinned_and_the_verdict_says_so():
     verdict = cg.refute(effect, Subset(5))["subset"]
     assert verdict.status == "passed"
     assert "of the 4,000 rows" in verdict.message
+    assert f"the reported estimate is {number(effect.value)}" in verdict.message
+    assert "estimate itself" not in verdict.message
     assert rows.in_memory(effect.sample, 10).counts.min() > 150
 
 

@@ -1,5 +1,7 @@
-from .alternative import AlternativeAdjustment as AlternativeAdjustment
-from .balance import Balance as Balance
+from .comparisons import AlternativeAdjustment as AlternativeAdjustment
+from .comparisons import NegativeControl as NegativeControl
+from .diagnostics import Balance as Balance
+from .diagnostics import Overlap as Overlap
 from .discontinuity import BandwidthSensitivity as BandwidthSensitivity
 from .discontinuity import Bunching as Bunching
 from .discontinuity import PlaceboCutoffs as PlaceboCutoffs
@@ -8,12 +10,10 @@ from .instruments import FirstStage as FirstStage
 from .instruments import OverIdentification as OverIdentification
 from .instruments import StraightCovariates as StraightCovariates
 from .interference import Interference as Interference
-from .negative_control import NegativeControl as NegativeControl
-from .overlap import Overlap as Overlap
-from .placebo import PlaceboTreatment as PlaceboTreatment
-from .random_cause import RandomCommonCause as RandomCommonCause
+from .refits import PlaceboTreatment as PlaceboTreatment
+from .refits import RandomCommonCause as RandomCommonCause
+from .refits import Subset as Subset
 from .simulated_outcome import SimulatedOutcome as SimulatedOutcome
-from .subset import Subset as Subset
 from .synthetic import FitBefore as FitBefore
 from .synthetic import LeaveOneOut as LeaveOneOut
 from .synthetic import PlaceboInTime as PlaceboInTime

@@ -1,8 +1,13 @@
-"""The graph against the data: the independencies that it implies."""
+"""The graph's conditional independencies against the data, and whether a broken one matters.
+
+A link that the graph lacks is explained by an edge, by a hidden common cause, or by a hidden
+confounder that opens a collider. It can bias the effect if, with one of those added to the graph,
+the same formula no longer identifies it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -12,30 +17,26 @@ import pandas as pd
 
 from causalgraph.data.prepare import prepare
 from causalgraph.display.progress import progress
-from causalgraph.errors import CausalGraphError, listing
-from causalgraph.estimators.arms import ArmEffect
-from causalgraph.estimators.effect import Effect
+from causalgraph.errors import CausalGraphError, NotIdentifiable, listing
 from causalgraph.estimators.method import Request
+from causalgraph.graph import Graph
 from causalgraph.graph.d_separation import Independence
-from causalgraph.identification import Estimand
-from causalgraph.refutation.check import Check, Trial
+from causalgraph.identification import Estimand, identify
+from causalgraph.refutation.check import Check, Trial, offers
 from causalgraph.refutation.independence import Residuals, dependence
-from causalgraph.refutation.mending import explanation
-from causalgraph.refutation.rows import asked_of, fetch, in_memory, on_rows, positions
+from causalgraph.refutation.rows import fetch, in_memory, on_frame, on_rows, positions, spare_name
 from causalgraph.refutation.verdict import Verdict
 
-_SUGGESTIVE = 0.2  # a link with a lower p-value bars calling a failure harmless
 Pair = tuple[str, str]
-
-_ARMS = "(the treatment)"
 
 
 @dataclass(frozen=True)
 class Implications(Check):
     """Test each independence that the graph implies for the treatment and the outcome.
 
-    Those of mediators and instruments count too, where the estimate uses them. The statistic is
-    the clearest partial correlation, and the verdict's table lists every test.
+    Those of mediators and instruments count too, where the estimate uses them. It fails on a link
+    that can bias the effect, and names any other. The statistic is that link's partial correlation,
+    or else the clearest one, and the verdict's table lists every test.
 
     >>> cg.checks.Implications().name
     'implications'
@@ -46,7 +47,7 @@ class Implications(Check):
     def applies(self, effect: Any) -> bool:
         return hasattr(effect.estimand, "graph")
 
-    def run(self, effect: Effect, trial: Trial) -> Verdict:
+    def run(self, effect: Any, trial: Trial) -> Verdict:
         # A network's estimand holds that of one unit.
         estimand = getattr(effect.estimand, "estimand", effect.estimand)
         request = replace(effect.request, estimand=estimand)
@@ -58,11 +59,9 @@ class Implications(Check):
             )
             return Verdict("inconclusive", message)
         given = (
-            effect.sample
-            if isinstance(effect, ArmEffect)
-            else prepare(
-                request.source, request.options, estimand.treatment, None, (), every_level=True
-            )
+            effect.fit.given
+            if offers(effect, "fit.given")
+            else prepare(request.source, request.options, None, None, [estimand.treatment])
         )
         rows = in_memory(given)
         frame = fetch(request, rows, estimand.graph.measured)
@@ -85,10 +84,8 @@ class Implications(Check):
         if (fewest := table["n"].min()) < len(frame):
             scope += f" (with missing values, on as few as {fewest:,} rows)"
         scope += f" ({gaps})" * bool(untested)
-        failed = table[table["p_value"] < trial.alpha]
-        if not failed.empty:
-            indirect = _indirect(estimand, failed, testable, test)
-            return _failure(estimand, table, failed, testable, indirect, scope)
+        if (table["p_value"] < trial.alpha).any():
+            return _judged(estimand, table, testable, test, trial.alpha, scope)
         count = f"{len(table)} independencies" if len(table) > 1 else "one independence"
         message = (
             f"The data agree with the {count} tested of those that the graph implies{scope}; a "
@@ -98,16 +95,19 @@ class Implications(Check):
         return Verdict("passed", message, correlation, p, table)
 
 
+def _key_nodes(estimand: Estimand) -> list[str]:
+    return [estimand.treatment, estimand.outcome, *estimand.mediators, *estimand.instruments]
+
+
 def _implied(request: Request, among: frozenset[Any]) -> list[Independence]:
     """The independencies that hold in these rows, whatever the rows were selected on."""
     estimand, subgroup = request.estimand, request.subgroup
     graph = estimand.graph
     fixed = {*graph.marks["selected"], *([subgroup.column] if subgroup else [])}
     fixed &= set(graph.nodes)
-    ends = [estimand.treatment, estimand.outcome, *estimand.mediators, *estimand.instruments]
     return [
         (a, b, given)
-        for a, b, given in graph.implications(ends, among & graph.measured)
+        for a, b, given in graph.implications(_key_nodes(estimand), among & graph.measured)
         if not fixed or (fixed.isdisjoint([a, b]) and graph.separated(a, b, fixed.union(given)))
     ]
 
@@ -116,14 +116,12 @@ def _tested(
     request: Request, frame: pd.DataFrame, also: tuple[str, ...], implied: list[Independence]
 ) -> pd.DataFrame:
     """Each test on its own complete rows, the clearest first, with Holm's correction."""
-    # The treatment is a column like any other here, so `prepare` gets a stand-in for it.
-    frame = frame.assign(**{_ARMS: np.arange(len(frame)) % 2})
-    request = asked_of(request, frame, missing="drop", treated=None, control=None)
+    request = on_frame(request, frame, missing="drop", treated=None, control=None)
     fitted: dict[tuple[object, ...], Residuals] = {}
     rows = []
     for a, b, given in progress(implied, "Implications"):
         try:
-            sample = prepare(request.source, request.options, _ARMS, None, [a, b, *given, *also])
+            sample = prepare(request.source, request.options, None, None, [a, b, *given, *also])
             complete = sample.whole("Implications").row
             keys = [(name, given, hash(complete.tobytes())) for name in (a, b)]
             for key, name in zip(keys, (a, b), strict=True):
@@ -140,55 +138,126 @@ def _tested(
     return table
 
 
-def _indirect(
-    estimand: Estimand,
-    failed: pd.DataFrame,
-    held: dict[Pair, tuple[str, ...]],
-    test: Callable[[list[Independence]], pd.DataFrame],
-) -> dict[Pair, list[str]]:
-    """The links that go once the rest of the adjustment set is held fixed, with those columns."""
-    sizes = dict(zip(_pairs(failed), failed["correlation"].abs(), strict=True))
-    rest = {pair: sorted(set(estimand.adjustment) - {*pair, *held[pair]}) for pair in sizes}
-    wider = [(a, b, (*held[a, b], *more)) for (a, b), more in rest.items() if more]
-    again = test([each for each in wider if estimand.graph.separated(*each)])
-    return {
-        pair: rest[pair]
-        for pair, size, p in zip(
-            _pairs(again), again["correlation"].abs(), again["p_value"], strict=True
-        )
-        if size < sizes[pair] / 2 and p > 0.05
-    }
-
-
-def _failure(
+def _judged(
     estimand: Estimand,
     table: pd.DataFrame,
-    failed: pd.DataFrame,
-    held: dict[Pair, tuple[str, ...]],
-    indirect: dict[Pair, list[str]],
+    given: dict[Pair, tuple[str, ...]],
+    test: Callable[[list[Independence]], pd.DataFrame],
+    alpha: float,
     scope: str,
 ) -> Verdict:
-    pairs = _pairs(failed)
-    first = min(pairs, key=lambda pair: pair in indirect)
-    a, b, given, correlation, p, _ = failed.iloc[pairs.index(first)]
-    if first in indirect:
-        node = b if a in (estimand.treatment, estimand.outcome) else a
-        meaning = (
-            f"the link goes once the adjustment set is held fixed, so an edge between {node} and "
-            f"a covariate ({listing(indirect[first])}) would explain it, and the estimate is not "
-            "affected, but add that edge to the graph"
-        )
-    else:
-        suggested = set(_pairs(table[table["p_value"] < _SUGGESTIVE])) - set(indirect)
-        involved = {node for pair in suggested for node in pair}
-        meaning = explanation(estimand, a, b, held[first], involved)
-    others = [f"({x}, {y})" for x, y in pairs if (x, y) != first]
+    """The verdict on a table with broken independencies: failed if one can bias the effect."""
+    broken = _pairs(table[table["p_value"] < alpha])
+    direct = _direct_links(estimand, table, broken, given, test, alpha)
+    meanings = {pair: _meaning(estimand, pair, given[pair], direct) for pair in broken}
+    # The first is a link that can bias the effect if there is one, and else a direct one.
+    first = min(broken, key=lambda pair: (not meanings[pair][0], pair not in direct))
+    can_bias, meaning = meanings[first]
+    a, b, held, correlation, p, _ = table.iloc[broken.index(first)]
+    others = [f"({x}, {y})" for x, y in broken if (x, y) != first]
     message = (
-        f"The graph says that {a} and {b} are unrelated{f' given {given}' if given else ''}, but "
+        f"The graph says that {a} and {b} are unrelated{f' given {held}' if held else ''}, but "
         f"they are related (partial correlation {correlation:.2f})"
         f"{f', as are {listing(others, 3)}' if others else ''}{scope}; {meaning}."
     )
-    return Verdict("failed", message, float(correlation), float(p), table)
+    return Verdict("failed" if can_bias else "passed", message, float(correlation), float(p), table)
+
+
+def _direct_links(
+    estimand: Estimand,
+    table: pd.DataFrame,
+    broken: list[Pair],
+    given: dict[Pair, tuple[str, ...]],
+    test: Callable[[list[Independence]], pd.DataFrame],
+    alpha: float,
+) -> set[Pair]:
+    """The links that remain with the adjustment set and the treatment held fixed.
+
+    The other pairs of a node with a broken one are tested again as well. They are few, so a second
+    link that would reveal a hidden confounder pays a small correction for their number.
+    """
+    suspects = {node for pair in broken for node in pair}.difference(_key_nodes(estimand))
+    wider = []
+    for pair in _pairs(table):
+        if pair in broken or suspects.intersection(pair):
+            adjusted = {*given[pair], *estimand.adjustment}.difference(pair)
+            options = [adjusted | {estimand.treatment}.difference(pair), adjusted, {*given[pair]}]
+            held = next(each for each in options if estimand.graph.separated(*pair, each))
+            wider.append((*pair, tuple(sorted(held))))
+    again = test(wider)
+    before, after = (
+        dict(zip(_pairs(t), t["correlation"].abs(), strict=True)) for t in (table, again)
+    )
+    undiminished = {pair for pair in broken if after.get(pair, 1) >= before[pair] / 2}
+    return undiminished.union(_pairs(again[again["p_value"] < alpha]))
+
+
+def _meaning(
+    estimand: Estimand, pair: Pair, given: tuple[str, ...], direct: set[Pair]
+) -> tuple[bool, str]:
+    """Whether a link can bias the effect, and a clause that says what would explain it."""
+    graph, ends, (a, b) = estimand.graph, (estimand.treatment, estimand.outcome), pair
+    node = b if a in _key_nodes(estimand) else a
+    if pair not in direct:
+        held = [name for name in (*estimand.adjustment, ends[0]) if name not in (*pair, *given)]
+        return False, (
+            f"the link goes once {listing(held)} {'are' if len(held) > 1 else 'is'} held fixed, so "
+            f"the estimate is not affected, but add the missing edge of {node} to the graph"
+        )
+    # The arrow follows the graph's order; failing that, it points to the treatment or the
+    # outcome from a cause of the outcome, and away from them otherwise.
+    upstream = graph.ancestors(estimand.outcome)
+    cause, result = sorted(pair, key=lambda each: 1 if each in ends else 2 * (each not in upstream))
+    if cause in graph.descendants(result):
+        cause, result = result, cause
+    repairs = {
+        f"the edge {cause} -> {result}": _repaired(graph, edge=(cause, result)),
+        f"a hidden cause ({a} <-> {b})": _repaired(graph, confounded=pair),
+    }
+    # Once the treatment is held fixed, its causes are linked with whatever else moves it.
+    confounded = _repaired(graph, confounded=ends)
+    if {a, b} != set(ends) and not confounded.separated(a, b, given):
+        repairs["a hidden confounder ({} <-> {})".format(*ends)] = confounded
+    explains = f"{_any_of(list(repairs))} would explain it"
+    if harmful := [name for name, each in repairs.items() if not _is_identified(estimand, each)]:
+        which = "in any case" if harmful == list(repairs) else f"if it is {_any_of(harmful)}"
+        return True, (
+            f"{explains}, and the estimate is affected {which}, so correct the graph and rerun"
+        )
+    linked = sorted({each for link in direct if node in link for each in link})
+    if not _is_identified(estimand, _repaired(graph, confounded=linked)):
+        return True, (
+            f"{explains}, but one hidden cause of {listing(linked)} would explain all such links, "
+            "and then the estimate is affected, so find and measure it"
+        )
+    unless = ""
+    if node in estimand.adjustment:
+        unless = f" unless {estimand.treatment} affects {node}"
+    elif spared := listing(end for end in ends if end not in linked):
+        unless = f" unless that cause also acts on {spared}"
+    return False, f"{explains}, and the estimate is not affected{unless}, but add it to the graph"
+
+
+def _repaired(graph: Graph, edge: Pair | None = None, confounded: Sequence[str] = ()) -> Graph:
+    """The graph with one more edge, or with a hidden cause of some nodes."""
+    network = graph.to_networkx()
+    hidden = spare_name("hidden", network)
+    network.add_edges_from([edge] if edge else [(hidden, node) for node in confounded])
+    return Graph(network, latent=[] if edge else [hidden])
+
+
+def _is_identified(estimand: Estimand, graph: Graph) -> bool:
+    """Whether the estimand's formula identifies the effect in another graph."""
+    ends = estimand.treatment, estimand.outcome
+    try:
+        found = identify(graph, *ends, adjust=estimand.adjustment, strategy=estimand.strategy)
+    except NotIdentifiable:
+        return False
+    return set(estimand.columns) <= set(found.columns)
+
+
+def _any_of(names: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _pairs(table: pd.DataFrame) -> list[Pair]:

@@ -17,8 +17,6 @@ from causalgraph.designs.network.dependence import along_ties
 from causalgraph.designs.network.neighbours import Neighbours, neighbours_of
 from causalgraph.display.text import p_is
 from causalgraph.estimators.adjustment import AdjustedEffect
-from causalgraph.estimators.arms import ArmEffect
-from causalgraph.estimators.effect import Effect
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import wald
@@ -43,7 +41,7 @@ class Interference(Check):
     Interference(ties=<2 ties>, unit='name')
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (ArmEffect,)
+    needs: ClassVar[tuple[str, ...]] = ("fit.given", "fit.balancing_weights", "means")
 
     ties: Any
     unit: str
