@@ -93,7 +93,7 @@ def outcome_models(fit: AdjustedFit) -> Sequence[Fitted]:
 
 def at_own_treatment(models: Sequence[Fitted], block: Block) -> Floats:
     """Each row's prediction from `outcome_models`; its outcome itself, if it is in a third arm."""
-    predicted = [model.predict(block)[0] for model in models]
+    predicted: list[Floats] = [model.predict(block)[0] for model in models]
     if len(models) == 1:
-        return predicted[0]  # type: ignore[no-any-return]
-    return np.select([block.t == 0, block.t == 1], predicted, block.y)
+        return predicted[0]
+    return np.select([block.t == 0, block.t == 1], predicted, block.y)  # type: ignore[no-any-return]

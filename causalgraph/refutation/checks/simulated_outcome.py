@@ -11,11 +11,18 @@ import numpy as np
 from causalgraph.data.block import Floats
 from causalgraph.data.sample import Sample
 from causalgraph.display.text import number
+from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.inference.covariance import standard_error
 from causalgraph.inference.estimates import contrast
 from causalgraph.refutation.check import Trial, p_beyond
 from causalgraph.refutation.checks.refits import Refitter, Refitting
-from causalgraph.refutation.rows import MOST_ROWS, at_own_treatment, default_estimator, influence_of, outcome_models
+from causalgraph.refutation.rows import (
+    MOST_ROWS,
+    at_own_treatment,
+    default_estimator,
+    influence_of,
+    outcome_models,
+)
 from causalgraph.refutation.verdict import Verdict
 
 
@@ -34,6 +41,9 @@ class SimulatedOutcome(Refitting):
     needs: ClassVar[tuple[str, ...]] = (*Refitting.needs, "fit.estimates", "means")
     share: ClassVar[float] = 2.0
     most_rows: ClassVar[int] = MOST_ROWS
+
+    def applies(self, effect: Any) -> bool:
+        return super().applies(effect) and effect.target in DoublyRobust.targets
 
     def test(self, refitter: Refitter, trial: Trial) -> Verdict:
         effect, task = refitter.effect, refitter.effect.fit.task
@@ -75,10 +85,14 @@ def _truth(refitter: Refitter, own: Any, flexible: Any) -> tuple[Floats, float]:
     """Each row's expected outcome under the flexible fit, and the effect on `own`'s population."""
     kept, models = own.sample, outcome_models(flexible)
     rows = kept.whole("A check")
-    potential = np.vstack([m.predict(rows) for m in (models if kept.arms else [flexible.predicted])])
+    potential = np.vstack(
+        [m.predict(rows) for m in (models if kept.arms else [flexible.predicted])]
+    )
     weights = own.task.target.weight(rows, getattr(own, "score", None))
     means = np.average(potential, axis=1, weights=weights)
-    truth = means[0] if len(means) == 1 else contrast(means, refitter.effect.scale, kept.is_binary)[0]
+    truth = (
+        means[0] if len(means) == 1 else contrast(means, refitter.effect.scale, kept.is_binary)[0]
+    )
     return at_own_treatment(models, refitter.block), truth
 
 
