@@ -172,6 +172,7 @@ class AdjustedFit(Fit):
     restrictions: tuple[str, ...] = ()  # on the population, each a clause such as "with ..."
     tables: Mapping[str, Callable[[], pd.DataFrame]] = field(default_factory=dict)
     subgroup: Callable[[Rows], AdjustedFit] | None = None  # averages the models over some rows
+    dependence: Callable[[AdjustedFit, Floats], Covariance] | None = None  # beyond clusters
     # `solve` fills these in.
     method: AdjustingMethod = field(default_factory=AdjustingMethod)
     given: Sample = None  # type: ignore[assignment]  # the rows before any were trimmed
@@ -209,6 +210,8 @@ class AdjustedFit(Fit):
         return Estimates(self.values, self.sample, influence, self.group_weights(), own_group)
 
     def covariance(self, gradient: Floats) -> Covariance:
+        if self.dependence:
+            return self.dependence(self, gradient)
         return self.covariance_of(self.estimates.led_by(0.0, gradient))
 
     def covariance_of(self, estimates: Estimates) -> Covariance:

@@ -159,7 +159,9 @@ def test_it_gives_the_targets_that_it_declares(name):
         cg.estimate(estimand, data, method, target="everyone")
 
 
-@pytest.mark.parametrize("name", [n for n in METHOD_NAMES if isinstance(METHODS[n], AdjustingMethod)])
+@pytest.mark.parametrize(
+    "name", [n for n in METHOD_NAMES if isinstance(METHODS[n], AdjustingMethod)]
+)
 def test_it_takes_doses_if_it_says_so(name):
     data = data_for("backdoor").assign(t=lambda frame: frame.m)
     if METHODS[name].takes_doses:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -14,7 +15,7 @@ from causalgraph.designs.network.dependence import along_ties
 from causalgraph.designs.network.neighbours import Neighbours, neighbours_of
 from causalgraph.diagnostics.positivity import WARN_ABOVE, unsupported_share
 from causalgraph.errors import CausalGraphError, MethodError, OverlapError
-from causalgraph.estimators.adjustment import AdjustingMethod
+from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
 from causalgraph.estimators.arms import ArmEffect, ArmFit
 from causalgraph.estimators.effect import Effect, effect_table
 from causalgraph.estimators.method import Request
@@ -80,28 +81,23 @@ class NetworkEffect(TiedEffect):
         return effect_table(rows).plot(ax)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class TiedFit(ArmFit):
-    """A fit whose covariance allows for dependence between units up to two ties apart."""
+def _network_covariance(around: Neighbours, fit: AdjustedFit, gradient: Floats) -> Covariance:
+    """The covariance that allows for dependence between units up to two ties apart."""
+    sample, influence = fit.sample, fit.estimates.influence
 
-    around: Neighbours
+    def through_outcome(block: Block) -> Floats:
+        # That neighbours have like covariates, and so like effects, is no error about them.
+        return gradient @ (influence(block) - fit.parts(block).covariate)
 
-    def covariance(self, gradient: Floats) -> Covariance:
-        sample, influence = self.sample, self.estimates.influence
-
-        def through_outcome(block: Block) -> Floats:
-            # That neighbours have like covariates, and so like effects, is no error about them.
-            return gradient @ (influence(block) - self.parts(block).covariate)
-
-        return along_ties(
-            sandwich(self.estimates.led_by(0.0, gradient)),
-            self.around.ties,
-            self.around.places[sample.gather(lambda block: block.row)],
-            sample.gather(through_outcome),
-            sample.gather(lambda block: block.cluster),
-            # Neighbours' exposures have a cause in common, and their own treatments need not.
-            is_expected=sample.treatment == EXPOSED,
-        )
+    return along_ties(
+        sandwich(fit.estimates.led_by(0.0, gradient)),
+        around.ties,
+        around.places[sample.gather(lambda block: block.row)],
+        sample.gather(through_outcome),
+        sample.gather(lambda block: block.cluster),
+        # Neighbours' exposures have a cause in common, and their own treatments need not.
+        is_expected=sample.treatment == EXPOSED,
+    )
 
 
 class NetworkAnalysis:
@@ -116,7 +112,7 @@ class NetworkAnalysis:
             )
         return cast("Sample", request.method.prepare(request))
 
-    def fit(self, sample: Sample, request: Request) -> TiedFit:
+    def fit(self, sample: Sample, request: Request) -> ArmFit:
         """Both fits. The direct one stands where the spillover cannot be had."""
         network, method = request.estimand, cast("AdjustingMethod", request.method)
         around = neighbours_of(request, network, method.score_model())
@@ -135,7 +131,7 @@ class NetworkAnalysis:
 
 def _spillover(
     request: Request, method: AdjustingMethod, rows: Sample, around: Neighbours
-) -> TiedFit:
+) -> ArmFit:
     """The spillover in the widest population with the best support that any has."""
     fits, refusals = [], []
     for least in LEAST_CHANCES:
@@ -155,7 +151,7 @@ def _spillover(
 
 def _spillover_within(
     least: float, request: Request, method: AdjustingMethod, rows: Sample, around: Neighbours
-) -> TiedFit:
+) -> ArmFit:
     """The spillover among units whose chance of exposure is at least `least` from 0 and from 1."""
     network = request.estimand
     exposed, chance = around.exposed(network.exposure), around.chance(network.exposure)
@@ -195,7 +191,7 @@ def _spillover_within(
     return replace(fit, population=population, comparison=f"having {network.exposed}")
 
 
-def _population(fit: TiedFit, request: Request, left_out: dict[str, int]) -> str:
+def _population(fit: ArmFit, request: Request, left_out: dict[str, int]) -> str:
     arm, sample, options = fit.task.target.arm, fit.sample, request.options
     whom = f"{sample.n:,}" if arm is None else f"{sample.counts[arm]:,} {'un' * (not arm)}exposed"
     whom = f"the {'overlap population of ' * (options.target == 'ato')}{whom} units"
@@ -216,7 +212,10 @@ def _tied(
     method: AdjustingMethod,
     sample: Sample,
     around: Neighbours,
-) -> TiedFit:
+) -> ArmFit:
     method = method.including(sample.covariates[len(request.estimand.adjustment) :])
-    fit = replace(method.fit(sample, request), subgroup=None, result=result)
-    return TiedFit(**{each.name: getattr(fit, each.name) for each in fields(fit)}, around=around)
+    fit, dependence = (
+        cast("ArmFit", method.fit(sample, request)),
+        partial(_network_covariance, around),
+    )
+    return replace(fit, subgroup=None, result=result, dependence=dependence)
