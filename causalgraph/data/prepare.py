@@ -301,18 +301,6 @@ class _Encoder:
         gappy = [outcome] if outcome and self.reading.missing == "weight" else []
         keep = complete_rows(cells, gappy)
 
-        def values(name: str) -> Array:
-            if self.codes[name]:
-                return cells[name].mapped(self.codes[name], np.nan if name == outcome else 0)
-            numbers = cells[name].numbers()
-            if name in self.in_days:
-                return numbers / _DAY
-            return numbers.copy() if self.copies else np.ascontiguousarray(numbers)
-
-        columns = {name: values(name) for name in self.codes}
-        w = r = ones(len(frame))
-        if gappy:
-            columns[outcome], r = np.nan_to_num(columns[outcome]), 1.0 - np.isnan(columns[outcome])
         if weights:
             w = cells[weights].numbers()
             if (w < 0).any() or self.mean_weight <= 0:
@@ -320,12 +308,26 @@ class _Encoder:
                     f"The weights in {weights!r} are negative, or all zero. A sampling weight is "
                     "the number of people that a row stands for; correct them."
                 )
-            w, keep = w / self.mean_weight, (w > 0 if keep is None else keep & (w > 0))
-        cluster = cluster_keys(cells[self.reading.cluster]) if self.reading.cluster else rows
+            keep = w > 0 if keep is None else keep & (w > 0)
+        kept = slice(None) if keep is None or keep.all() else keep
+
+        def values(name: str) -> Array:
+            if self.codes[name]:
+                return cells[name].mapped(self.codes[name], np.nan if name == outcome else 0)[kept]
+            numbers = cells[name].numbers()[kept]
+            if name in self.in_days:
+                return numbers / _DAY
+            is_view = self.copies and isinstance(kept, slice)
+            return numbers.copy() if is_view else np.ascontiguousarray(numbers)
+
+        columns, rows = {name: values(name) for name in self.codes}, rows[kept]
+        w, r = w[kept] / self.mean_weight if weights else ones(len(rows)), ones(len(rows))
+        if gappy:
+            columns[outcome], r = np.nan_to_num(columns[outcome]), 1.0 - np.isnan(columns[outcome])
+        cluster = cluster_keys(cells[self.reading.cluster])[kept] if self.reading.cluster else rows
         if self.reading.second_cluster:
-            columns[_SECOND_CLUSTER] = cluster_keys(cells[self.reading.second_cluster])
-        block = Block(columns, w, r, cluster, rows, self.roles)
-        return block if keep is None or keep.all() else block.take(keep)
+            columns[_SECOND_CLUSTER] = cluster_keys(cells[self.reading.second_cluster])[kept]
+        return Block(columns, w, r, cluster, rows, self.roles)
 
 
 def cluster_keys(cells: Cells) -> Ints:

@@ -39,7 +39,7 @@ class Extremes:
                 low, high = found.values[_EXTREMES - 1 : _EXTREMES + 1]
                 chunk = chunk[(chunk <= low) | (chunk >= high)]
             values, counts = np.unique(chunk[np.isfinite(chunk)], return_counts=True)
-            found += Extremes._outer(values, counts, True)
+            found += Extremes._outer(values.astype(float), counts, True)
         return found
 
     def __add__(self, other: Extremes) -> Extremes:
@@ -117,15 +117,15 @@ class Cells:
             blank = np.array([*(value == "" for value in self.distinct), True])
             self.missing = blank[self.values]
         else:
-            self.values = _floats(column)
+            self.values = _numbers(column)
             with np.errstate(invalid="ignore", over="ignore"):
-                self.sum = float(self.values.sum())
+                self.sum = float(self.values.sum(dtype=float))
             self.missing = None if np.isfinite(self.sum) else np.isnan(self.values)
 
     def numbers(self) -> Floats:
         """The cells as numbers, with NaN where one is missing or is other text."""
         if not self.is_text:
-            return self.values
+            return np.asarray(self.values, float)
         spelled = pd.to_numeric(pd.Series(self.distinct, dtype=object), errors="coerce")
         return np.append(spelled.to_numpy(float, na_value=np.nan), np.nan)[self.values]
 
@@ -148,7 +148,7 @@ class Cells:
         rows = slice(None) if complete is None else complete
         levels = self._levels(rows, most) if with_levels or self.is_text else frozenset()
         dtype = self.column.dtype
-        numbers = self.numbers()
+        numbers = self.numbers() if self.is_text else self.values
         tally = Tally(
             missing,
             is_text=self.is_text and missing < len(numbers),
@@ -165,16 +165,16 @@ class Cells:
             has_amounts = with_levels and self._has_amounts(numbers)
             return replace(tally, total=self.sum, numbers=len(numbers), has_amounts=has_amounts)
         finite = np.isfinite(numbers)
-        counted = numbers[finite if complete is None else finite & complete]
+        counted = finite if complete is None else finite & complete
         words = np.isnan(numbers) & ~self.missing if self.missing is not None else ~finite
         words = words if complete is None else words & complete
         first = int(words.argmax()) if words.any() else None
         return replace(
             tally,
             infinite=int(np.isinf(numbers).sum()),
-            total=float(counted.sum()),
-            numbers=len(counted),
-            has_amounts=(with_levels or self.is_text) and self._has_amounts(counted),
+            total=float(numbers[counted].sum()),
+            numbers=int(np.count_nonzero(counted)),
+            has_amounts=(with_levels or self.is_text) and self._has_amounts(numbers[counted]),
             word=None if first is None else (self.column.iloc[first], self.column.index[first]),
         )
 
@@ -288,11 +288,11 @@ def _factorized(column: pd.Series[Any]) -> tuple[Ints, list[Hashable]]:
     ]
 
 
-def _floats(column: pd.Series[Any]) -> Floats:
+def _numbers(column: pd.Series[Any]) -> Array:
     if column.dtype.kind == "M":
         column = column - pd.Timestamp(0, unit="s", tz=column.dt.tz).as_unit("s")
     if column.dtype.kind == "m":
         column = column.dt.total_seconds()
     if isinstance(column.dtype, np.dtype):
-        return np.asarray(column.to_numpy(), dtype=float)
+        return np.asarray(column.to_numpy(), None if column.dtype.kind in "iu" else float)
     return column.to_numpy(float, na_value=np.nan)

@@ -125,13 +125,16 @@ class _Data:
 
     def _read(self, wanted: Wanted, rules: Mapping[str, Rule]) -> dict[str, Any]:
         stored = self.store.load(wanted)
-        return {
+        read = {
             name: (stored[name].values, self.normalised[name])
             if name in self.normalised
             else normalise(name, stored.pop(name), rule)
             for name, rule in rules.items()
             if name in stored
         }
+        if isinstance(self.store, _File):
+            pa.default_memory_pool().release_unused()  # or numpy could not reuse it
+        return read
 
 
 def _store(data: Any) -> _Store:

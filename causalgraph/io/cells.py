@@ -198,9 +198,11 @@ def _from_text(
             places[codes], levels, is_category and column.cat.ordered
         )
         return pd.Series(values, column.index)
-    if read.type == pa.float64() and not read.null_count and len(read):
+    if read.type == pa.float64() and not read.null_count:
         read = pa.array(narrowest(read.to_numpy()))
-    return from_arrow(read.take(pa.array(codes, mask=codes < 0)), column.index)
+    read = pa.concat_arrays([read, pa.nulls(int((codes < 0).any()), read.type)])
+    distinct = from_arrow(read, pd.RangeIndex(len(read)))
+    return pd.Series(distinct.array[codes], column.index, copy=False)
 
 
 def _interpreted(cells: pa.Array, stored: Stored, rule: Rule, locate: Locate) -> pa.Array | None:

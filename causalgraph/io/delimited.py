@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyarrow import csv as arrow_csv
 
 from causalgraph.decoding import encoding_of
@@ -39,7 +41,10 @@ def load(file: File, wanted: Wanted) -> dict[str, Stored]:
     text = _Text(file, wanted)
     places = {name: text.header.index(cell) for name, cell in wanted.match(text.header).items()}
     decimal, is_stated = file.decimal or text.usual_decimal(), bool(file.decimal)
-    columns = {at: _Column(decimal, is_stated, name in wanted.codes) for name, at in places.items()}
+    columns = {
+        at: _Column(text.most_rows, decimal, is_stated, name in wanted.codes)
+        for name, at in places.items()
+    }
     rows = text.read_into(columns)
     # Where numbers gave way to text, their spelling may matter after all.
     if mixed := {at: column for at, column in columns.items() if column.restart_as_text()}:
@@ -48,41 +53,54 @@ def load(file: File, wanted: Wanted) -> dict[str, Stored]:
 
 
 class _Column:
-    """A growing column. It is held as numbers, which take little memory, while all are plain."""
+    """A growing column: numbers while all are plain, and otherwise places among distinct cells."""
 
-    def __init__(self, decimal: str | None, is_stated: bool, is_code: bool) -> None:
+    def __init__(self, most_rows: int, decimal: str | None, is_stated: bool, is_code: bool) -> None:
         self.decimal, self.is_stated, self.is_code = decimal, is_stated, is_code
-        self.numbers, self.blanked = bytearray(), Counter[str]()
-        self.text: list[pa.Array] | None = None
+        self.values: NDArray[Any] = np.empty(most_rows)
+        self.rows, self.blanked = 0, Counter[str]()
+        self.distinct: list[pa.Array] = []  # each block's; empty for numbers
+        self.n_distinct, self.is_text, self.is_mixed = 0, False, False
 
     def add(self, cells: pa.Array) -> None:
-        if self.text is None:
-            numbers = self._parsed(cells)
-            if numbers is None:
-                is_blank = pc.is_in(pc.utf8_lower(cells), MISSING_AMONG_NUMBERS)
-                self.blanked.update(cells.filter(is_blank).to_pylist())
-                numbers = self._parsed(pc.if_else(is_blank, None, cells))
-            if numbers is not None:
-                self.numbers += numbers.to_numpy(zero_copy_only=False).tobytes()
-                return
-            self.text = []
-        self.text.append(cells.dictionary_encode())
+        values = None if self.is_text else self._numbers(cells)
+        if values is None:
+            if not self.is_text:
+                self.is_text, self.is_mixed = True, self.rows > 0
+                self.values = np.empty(len(self.values), np.int32)
+            coded = cells.dictionary_encode(null_encoding="encode")
+            values = coded.indices.to_numpy() + self.n_distinct
+            self.distinct.append(coded.dictionary)
+            self.n_distinct += len(coded.dictionary)
+        self.values[self.rows : self.rows + len(cells)] = values
+        self.rows += len(cells)
 
     def restart_as_text(self) -> bool:
         """Forget the cells if some were taken for numbers in what is no column of numbers."""
-        is_empty = self.blanked and np.isnan(np.frombuffer(self.numbers)).all()
-        if is_wrong := bool(self.numbers and (self.text or is_empty)):
-            self.numbers, self.text = bytearray(), []
+        is_empty = self.blanked and not self.is_text and np.isnan(self.values[: self.rows]).all()
+        if is_wrong := bool(self.is_mixed or is_empty):
+            self.values, self.is_text = np.empty(len(self.values), np.int32), True
+            self.rows, self.n_distinct, self.distinct = 0, 0, []
         return is_wrong
 
     def stored(self, rows: "pd.Index[int]") -> Stored:
-        values: Any
-        if self.text:
-            values = pd.arrays.ArrowExtensionArray(pa.chunked_array(self.text).combine_chunks())
-        else:
-            values = narrowest(np.frombuffer(self.numbers))
-        series, blanked = pd.Series(values, rows, copy=False), {} if self.text else self.blanked
+        values: Any = self.values[: self.rows]
+        if self.is_text:
+            coded = pa.concat_arrays(self.distinct).dictionary_encode()
+            self.distinct.clear()
+            narrow = np.min_scalar_type(-len(coded.dictionary) - 1)
+            places = coded.indices.fill_null(-1).to_numpy().astype(narrow)[values]
+            values = pa.DictionaryArray.from_arrays(places, coded.dictionary, mask=places < 0)
+        values = pd.arrays.ArrowExtensionArray(values) if self.is_text else narrowest(values)
+        series, blanked = pd.Series(values, rows, copy=False), {} if self.is_text else self.blanked
         return Stored(series, False, self.decimal, self.is_stated, blanked=blanked)
+
+    def _numbers(self, cells: pa.Array) -> pa.Array | None:
+        if (numbers := self._parsed(cells)) is not None:
+            return numbers
+        is_blank = pc.is_in(pc.utf8_lower(cells), MISSING_AMONG_NUMBERS)
+        self.blanked.update(cells.filter(is_blank).to_pylist())
+        return self._parsed(pc.if_else(is_blank, None, cells))
 
     def _parsed(self, cells: pa.Array) -> pa.Array | None:
         if self.is_code:
@@ -95,7 +113,8 @@ class _Text:
 
     def __init__(self, file: File, wanted: Wanted) -> None:
         self.path = file.location
-        self.encoding = encoding_of(b"" if file.encoding else self._sample(), file.encoding)
+        sample, self.most_rows = self._scanned()
+        self.encoding = encoding_of(sample, file.encoding)
         with self._open() as text:
             self.head = text.read(_HEAD).removeprefix("\ufeff")
         self.separator, self.position, self.header = self._find_header(wanted)
@@ -240,7 +259,9 @@ class _Text:
     def _records(self, separator: str) -> Iterator[list[str]]:
         # Under the wrong separator a wide row is one cell, too long for the csv module.
         with suppress(csv.Error):
-            yield from self._reader(io.StringIO(self.head), separator)
+            yield from self._reader(
+                (line[0] for line in re.finditer(r".*\n|.+", self.head)), separator
+            )
 
     @staticmethod
     def _reader(lines: Iterator[str], separator: str, strict: bool = False) -> Iterator[list[str]]:
@@ -250,11 +271,16 @@ class _Text:
     def _open(self) -> TextIO:
         return io.TextIOWrapper(pa.input_stream(self.path), self.encoding)
 
-    def _sample(self) -> bytes:
-        """The first block that is not ASCII, and so shows the encoding, in whole characters."""
+    def _scanned(self) -> tuple[bytes, int]:
+        """The first block that is not ASCII, and so shows the encoding; and a bound on the rows."""
+        sample, lines = b"", 1
         with pa.input_stream(self.path) as stream:
-            while (block := stream.read(_BLOCK)) and block.isascii():
-                pass
-            while not block[-2:].isascii() and len(block) < _HEAD and (more := stream.read(2)):
-                block += more
-            return bytes(block)
+            while block := stream.read(_BLOCK):
+                if not sample and not block.isascii():
+                    # The block must not end within a character.
+                    while not block[-2:].isascii() and (more := stream.read(_BLOCK // 64)):
+                        block += more
+                    sample = block
+                codes = np.frombuffer(block, np.uint8)
+                lines += int(np.count_nonzero((codes == ord("\n")) | (codes == ord("\r"))))
+        return sample, lines
