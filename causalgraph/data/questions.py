@@ -190,14 +190,20 @@ def _stand_apart(values: Floats, counts: Ints, size: int, tally: Tally) -> bool:
     if tally.kind == "M" or not all(map(_is_code, codes)):
         # Any value is suspect if it is repeated, and the others are a speck beside the gap.
         return bool(counts[:size].min() >= _PILE and len(rest) >= _NEIGHBOURS and gap >= 5 * span)
+    is_flag = sorted(rest) == [0, 1]
+    if gap >= 2 * span and (is_pile or is_flag or np.abs(codes).min() > 9 or codes.max() < 0):
+        return True
+    # Below a top code, the steps of the gap would hold about as many rows as those before them.
     steps = np.abs(np.diff(rest[: _NEIGHBOURS + 1]))
-    if gap >= 2 * span or (is_pile and gap >= 3 * steps.max()):
+    skipped = gap / steps.max() - 1
+    if is_pile and skipped >= 2 and skipped * counts[size : size + 3].min() >= 4:
         return True
     # Negative codes can lie close to a column that is otherwise never negative.
-    if codes.max() < 0 <= rest.min():
-        is_stray = rest.tolist() == [0, 1] and rows < min(counts.sum() / 10, counts[-1] / 2)
-        return bool(is_stray or ((is_pile or codes.max() < -9) and not np.isclose(gap, steps[0])))
-    return False
+    if not codes.max() < 0 <= rest.min() or not (is_pile or codes.max() < -9):
+        return False
+    if is_flag:
+        return bool(rows < min(counts.sum() / 10, counts[-1] / 2))
+    return not np.isclose(gap, steps[0]) and bool(rest[0] > 0 or len(rest) >= _NEIGHBOURS)
 
 
 def _is_code(value: float) -> bool:

@@ -157,3 +157,41 @@ def test_amounts_with_one_unit_are_numbers(column, spelling):
 )
 def test_levels_with_digits_stay_levels(column, cells):
     assert column(cells) == cells
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_points_beside_hundreds_may_stand_between_thousands(column, separator):
+    with pytest.raises(DataError, match=r"'1\.759'.*ambiguous"):
+        column(["850", "1.759"], separator, "0.5")
+    assert column(["850", "1.759"], separator, decimal=",") == [850, 1759]
+    assert column(["850", "1.759"], separator, decimal=".") == [850, 1.759]
+    assert column(["850", "1.759", "2.5"], separator) == [850, 1.759, 2.5]
+    assert column(["850.000", "1.759"], separator) == [850, 1.759]
+
+
+@pytest.mark.parametrize("spelling", ["%m/%d/%y", "%d-%b-%y", "%d.%m.%y %H:%M", "%d%b%y"])
+def test_two_digit_years(column, spelling):
+    dates = pd.to_datetime(["1976-01-31", "2005-02-01", "1955-03-01"])
+    assert column(dates[:2].strftime(spelling)) == list(dates[:2])
+    with pytest.raises(DataError, match="no century"):
+        column(dates.strftime(spelling))
+
+
+def test_zones(column):
+    spellings = ["10:00Z", "12:00 GMT+2", "05:00:00-05:00", "3:30 PM UTC+0530", "10:00:00.0 UTC"]
+    found = column(f"2024-01-31 {each}" for each in spellings)
+    assert set(found) == {pd.Timestamp("2024-01-31 10:00", tz="UTC")}
+    with pytest.raises(DataError, match="not a date"):
+        column(["2024-01-31 10:00 CST"])
+
+
+def test_codes_keep_their_spelling(column, read, tmp_path):
+    assert column(["01", "10"]) == ["01", "10"]
+    assert column(["1.1", "1.10", "2"]) == [1.1, 1.1, 2]
+    codes = read(tmp_path / "data.csv", ["x", "other"], categorical=["x", "other"])
+    assert codes.to_dict("list") == {"x": ["1.1", "1.10", "2"], "other": [1, 1, 1]}
+
+
+@pytest.mark.parametrize(("rows", "levels"), [(10, 2), (100, 3)])
+def test_only_a_rare_spelling_is_a_slip(column, rows, levels):
+    assert len(set(column(["North", "South"] * 150 + ["north"] * rows))) == levels

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from causalgraph.errors import DataError
-from causalgraph.io import File
+from causalgraph.io import File, delimited
 from causalgraph.io.formats import column_names
 from causalgraph.io.layout import Wanted
 
@@ -138,3 +138,43 @@ def test_utf16_without_its_mark_asks_for_the_encoding(read, tmp_path):
     with pytest.raises(DataError, match="name the encoding"):
         read(File(path), ["x"])
     assert read(File(path, encoding="utf-16-le"), ["x"])["x"].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("second", "apart"), [('"cut short', 1), ('"cut short', 500), ('5"', 500), ('"', 60_000)]
+)
+def test_two_stray_quotes_do_not_swallow_the_rows_between(read, saved, second, apart):
+    notes = ["ok", '"cut short', *["ok"] * (apart - 1), second, "ok"]
+    with pytest.raises(DataError, match="Row 3 opens a quote"):
+        read(saved("a,b,note\n" + "".join(f"1,2,{note}\n" for note in notes)), ["a"])
+
+
+def test_cells_with_line_breaks_may_span_blocks(read, saved, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK", 64)
+    rows = "".join(f'{n},"{n} Main St,\nMálaga ""old""\n"\n' for n in range(99))
+    table = read(saved("a,note\n" + rows), ["a"])
+    assert table["a"].to_dict() == {n + 2: n for n in range(99)}
+
+
+def test_spelling_counts_where_numbers_give_way_to_codes(read, saved, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK", 64)
+    cells = ["1.1", "1.10", "None"] * 30 + ["A", "B", "C"]
+    assert read(saved("a,b\n" + ",0\n".join([*cells, ""])), ["a"])["a"].tolist() == cells
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(read, saved, encoding):
+    file = saved(("a,b\n" + "Oslo,1\n" * 90_000 + "Málaga,2\n").encode(encoding))
+    assert read(file, ["a"])["a"].iloc[-1] == "Málaga"
+
+
+def test_row_names_without_a_heading(read, saved):
+    file = saved('"a" "b"\n"1" 5 "x y"\n"2" 6 "z"\n"3" 7 "z"\n')
+    assert read(file, ["a", "b"]).to_dict("list") == {"a": [5, 6, 7], "b": ["x y", "z", "z"]}
+
+
+def test_an_option_or_path_that_cannot_be_one(read):
+    with pytest.raises(DataError, match=r"encoding.*1252"):
+        File("data.csv", encoding=1252)
+    with pytest.raises(DataError, match="too long"):
+        read("a" * 300 + ".csv", ["a"])

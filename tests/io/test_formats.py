@@ -1,3 +1,6 @@
+from datetime import timedelta
+from pathlib import Path
+
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -22,6 +25,7 @@ WRITERS = {
     "parquet": lambda frame, path: frame.astype({"T": "category"}).to_parquet(path),
     "dta": lambda frame, path: frame.to_stata(path, write_index=False),
     "sav": pyreadstat.write_sav,
+    "xpt": pyreadstat.write_xport,
 }
 
 
@@ -38,7 +42,7 @@ def test_every_format_gives_the_same_table(read, tmp_path, suffix):
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
-@pytest.mark.parametrize("kept", [0, 0.5, 0.95])
+@pytest.mark.parametrize("kept", [0, 0.51, 0.95])
 def test_a_truncated_file_is_named(read, tmp_path, suffix, kept):
     path = tmp_path / f"data.{suffix}"
     WRITERS[suffix](pd.concat([FRAME] * 50, ignore_index=True), path)
@@ -123,3 +127,57 @@ def test_parts_may_differ_in_type_but_not_lack_a_column(read, tmp_path):
     assert read(File(tmp_path), ["x"])["x"].tolist() == [1, 1.5]
     with pytest.raises(DataError, match=r"1\.parquet.*no column 'y'"):
         read(File(tmp_path), ["y"])
+
+
+def test_sas_data_sets(read):
+    # Written by the ReadStat program from these values.
+    table = read(Path(__file__).with_name("small.sas7bdat"), ["t", "y"])
+    assert table["t"].dropna().to_dict() == {1: "Yes", 2: "No", 4: "Yes"}
+    np.testing.assert_array_equal(table["y"], [1.234, np.nan, 0, -2e9])
+
+
+def test_merged_cells_and_durations(read, tmp_path):
+    book = openpyxl.Workbook()
+    stays = [timedelta(hours=hours) for hours in (5, 30, 24)]
+    for row in [["site", "stay"], *zip(["North", None, "South"], stays, strict=True)]:
+        book.active.append(row)
+    book.active.merge_cells("A2:A3")
+    book.save(tmp_path / "a.xlsx")
+    table = read(tmp_path / "a.xlsx", ["site", "stay"])
+    assert table.to_dict("list") == {"site": ["North", "North", "South"], "stay": stays}
+
+
+@pytest.mark.parametrize("log", ["_delta_log/0.json", "metadata/v1.metadata.json", ".hoodie/a"])
+@pytest.mark.parametrize("within", ["", "unused=1"])
+def test_a_table_with_a_log_is_refused(read, tmp_path, log, within):
+    FRAME.to_parquet(tmp_path, partition_cols=["unused"])
+    (tmp_path / log).parent.mkdir()
+    (tmp_path / log).touch()
+    with pytest.raises(DataError, match="its own reader"):
+        read(tmp_path / within, ["y"])
+
+
+def test_every_part_is_read_once_whatever_its_name_or_place(read, tmp_path):
+    (root := tmp_path / "table").mkdir()
+    (tmp_path / "away").mkdir()
+    for x, name in enumerate(["table/a.parquet.gzip", "table/b.c000", "away/c.pq"]):
+        pd.DataFrame({"x": [x]}).to_parquet(tmp_path / name)
+    (root / "README.md").write_text("About")
+    (root / "g=07").symlink_to(tmp_path / "away")
+    assert read(root, ["x"])["x"].tolist() == [0, 1, 2]
+    assert read(root, ["g"])["g"].dropna().tolist() == ["07"]
+    (root / "latest").symlink_to(tmp_path / "away")
+    with pytest.raises(DataError, match="twice"):
+        read(root, ["x"])
+
+
+def test_parts_may_mix_categories_and_text_and_keep_an_index(read, tmp_path):
+    for at, kind in enumerate(["category", "str"]):
+        index = pd.RangeIndex(2 * at + 1, 2 * at + 3, name="id")
+        pd.DataFrame({"x": ["a", "b"]}, index, dtype=kind).to_parquet(tmp_path / f"{at}.parquet")
+    assert read(tmp_path, ["id", "x"]).to_dict("list") == {"id": [1, 2, 3, 4], "x": list("abab")}
+
+
+def test_numbered_categories_stay_categories(read, tmp_path):
+    pd.DataFrame({"x": [3, 1, 3]}, dtype="category").to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", ["x"])["x"].dtype == "category"

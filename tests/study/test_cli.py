@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -163,3 +164,38 @@ def test_an_option_of_another_method_names_that_method(cli, write):
 def test_a_misspelt_propensity_is_offered_the_nearest_model(cli, write):
     result = cli("run", write('[[estimate]]\npropensity = "logistic"'))
     assert "Nor is it a model. Did you mean 'logit'?" in result.stderr
+
+
+@pytest.fixture
+def coded(data):
+    """The study's rows with a code in each of three columns, and the effect without those rows."""
+    event = data.y > data.y.median()
+    data.assign(
+        x0=data.x0.mask(data.index < 9, -999),
+        t=data.t.mask(data.index // 9 == 1, 9),
+        y=np.where(event, "Dead", "Alive"),
+        x1=data.x1.mask(data.index // 9 == 2, 9999),
+    ).to_csv("data.csv")
+    return cg.estimate(cg.identify(cg.Graph(GRAPH), "t", "y"), data.assign(y=event)[27:]).value
+
+
+def test_init_finds_every_question_and_its_lines_answer_them(cli, coded):
+    told = cli("init", GRAPH, "data.csv", *QUESTION).stdout
+    assert all(each in told for each in ("'x0' holds -999", "'x1' holds 9999", "'t' holds 9"))
+    assert "choose `event`" in told
+    path = Path("study.toml")
+    text = re.sub(r"# (missing_codes|missing|event) =", r"\1 =", path.read_text("utf-8"))
+    path.write_text("checks = false\n" + text, "utf-8")
+    assert cli("run", "study.toml").exit_code == 0
+    found = json.loads(Path("out/results.json").read_text())["effects"][0]
+    assert found["value"] == pytest.approx(coded)
+    assert "9 cells were read as missing" in Path("out/report.html").read_text("utf-8")
+
+
+def test_options_answer_the_questions(cli, coded):
+    command = ["estimate", GRAPH, "data.csv", *QUESTION, "--event", "dead", "--missing", "drop"]
+    assert "--missing-code t=9" in cli(*command).stderr
+    answers = [f"--missing-code={each}" for each in ("t=9", "x0=-999", "x1=9999")]
+    assert json.loads(cli(*command, *answers, "--json").stdout)["value"] == pytest.approx(coded)
+    assert cli(*command, *answers[:2], "--amounts", "x1").exit_code == 0
+    assert cli(*command, "--missing-code", "9").exit_code == 2
