@@ -29,7 +29,8 @@ DEFAULT_CHECKS = "default"
 
 _DESIGNS: dict[str, Callable[..., Question]] = {"discontinuity": Discontinuity, "panel": Panel}
 _LEVEL = str | float | bool
-_KEYWORDS = keys_of(Options) | {"treated": _LEVEL, "control": _LEVEL, "event": _LEVEL}
+_KEYWORDS = keys_of(Options, "second_cluster") | {"cluster": str | list[str]}
+_KEYWORDS |= {"treated": _LEVEL, "control": _LEVEL, "event": _LEVEL}
 _KEYWORDS |= {"missing_codes": dict[str, list[_LEVEL] | _LEVEL]}
 _IDENTIFYING = {"adjust": str | list[str], "strategy": str}
 _OF_GRAPH = {"graph": str, "treatment": str, "outcome": str, "latent": list[str], **_IDENTIFYING}
