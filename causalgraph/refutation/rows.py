@@ -96,4 +96,4 @@ def at_own_treatment(models: Sequence[Fitted], block: Block) -> Floats:
     predicted: list[Floats] = [model.predict(block)[0] for model in models]
     if len(models) == 1:
         return predicted[0]
-    return np.select([block.t == 0, block.t == 1], predicted, block.y)  # type: ignore[no-any-return]
+    return np.select([block.t == 0, block.t == 1], predicted, block.y)

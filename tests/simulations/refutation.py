@@ -53,3 +53,14 @@ def study(rows, seed, *traits):
     if "categories" in traits:
         data[["a", "z"]] = np.where(data[["a", "z"]] > 0, "high", "low")
     return data
+
+
+def confounded(rows, seed):
+    """An effect of 1 with bent confounding by x, and linear confounding by u. Its noise is 1."""
+    rng = np.random.default_rng(seed)
+    x, u = rng.uniform(-2, 2, rows), rng.normal(size=rows)
+    score = expit(0.5 * x**2 - 1 + 0.5 * u)
+    t = 1 * (rng.random(rows) < score)
+    y = 4 + t + x**2 + 0.5 * u + rng.normal(size=rows)
+    columns = {"x": x, "u": u, "t": t, "y": y, "score": score}
+    return pd.DataFrame(columns | {"weight": rng.uniform(0.5, 1.5, rows)})

@@ -12,28 +12,31 @@ import pandas as pd
 from causalgraph.display.axes import CONTROL, MUTED, TREATED, axes, label
 from causalgraph.display.text import Printable, number
 from causalgraph.errors import MethodError, listing, suggestion
-from causalgraph.estimators.adjustment import AdjustedEffect
-from causalgraph.estimators.dose.effect import DoseEffect
 from causalgraph.estimators.effect import Effect
 from causalgraph.models.terms import as_names
+from causalgraph.refutation.check import offers
 from causalgraph.refutation.refute import require_effect
-from causalgraph.refutation.sensitivity.e_value import e_value
-from causalgraph.refutation.sensitivity.omitted import MULTIPLES, LeastSquares
-from causalgraph.refutation.sensitivity.rosenbaum import gamma
-from causalgraph.values import plain
+from causalgraph.refutation.sensitivity.bounds import (
+    MULTIPLES,
+    Basis,
+    Bound,
+    bound_of,
+    holds_no_effect,
+    with_collinear,
+)
+from causalgraph.refutation.sensitivity.ratios import e_value, gamma
+from causalgraph.values import Result, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Sensitivity(Printable):
+class Sensitivity(Printable, Result):
     """How strong a hidden confounder would have to be. What does not apply is None."""
 
     effect: Effect
-    regression: LeastSquares
-    robustness_value: float  # the partial R² with both that takes the coefficient to zero
-    robustness_value_alpha: float  # and that takes its interval to zero
+    bound: Bound | None
     e_value: float
     e_value_interval: float
     gamma: float | None
@@ -42,22 +45,43 @@ class Sensitivity(Printable):
     notes: tuple[str, ...]  # what each measure says and rests on
 
     @property
+    def basis(self) -> Basis | None:
+        """The bound behind the robustness values: "least_squares", or the general "riesz"."""
+        return self.bound.basis if self.bound else None
+
+    @property
+    def robustness_value(self) -> float:
+        """The strength, with both the treatment and the outcome, that explains the effect away."""
+        return self.bound.robustness() if self.bound else np.nan
+
+    @property
+    def robustness_value_alpha(self) -> float:
+        """The strength that takes the effect's confidence interval to no effect."""
+        return self.bound.robustness_alpha() if self.bound else np.nan
+
+    @property
     def bounds(self) -> pd.DataFrame | None:
         """What a confounder could do, by multiple of the benchmark's strength; None without one."""
         return None if self._bounds is None else self._bounds.copy()
 
     def sentence(self) -> str:
         """The robustness values in words, for a reviewer."""
+        if self.bound is None:
+            return (
+                f"A hidden confounder would need a risk ratio of {number(self.e_value, 3)} with "
+                "both the treatment and the outcome to explain the effect away."
+            )
         estimand, interval = self.effect.estimand, f"its {100 * self.effect.level:g}% interval"
+        null = "one" if self.bound.ratio else "zero"
         rest = (
-            f"and {self.robustness_value_alpha:.1%} to bring {interval} to zero"
-            if self.robustness_value_alpha
-            else f"and {interval} holds zero already"
+            f"and {self.robustness_value_alpha:.1%} to bring {interval} to {null}"
+            if not holds_no_effect(self.effect)
+            else f"and {interval} holds {null} already"
         )
         return (
             f"A hidden confounder would have to explain {self.robustness_value:.1%} of the "
             f"remaining variance of both {estimand.treatment} and {estimand.outcome} to bring the "
-            f"estimate to zero, {rest}."
+            f"estimate to {null}, {rest}."
         )
 
     def sections(self) -> list[str | pd.DataFrame]:
@@ -69,7 +93,7 @@ class Sensitivity(Printable):
             k, value = self.bounds.index[-1], self.bounds["value"].iloc[-1]
             parts += [
                 f"A confounder up to {_times(k)} as strong as {benchmark} could move the "
-                f"coefficient to {number(value)}:",
+                f"estimate to {number(value)}:",
                 self.bounds,
             ]
         if len(self.bounds) < len(MULTIPLES):
@@ -84,25 +108,28 @@ class Sensitivity(Printable):
         names = ["robustness_value", "robustness_value_alpha", "e_value", "e_value_interval"]
         found = {name: getattr(self, name) for name in [*names, "gamma", "benchmark", "notes"]}
         bounds = None if self.bounds is None else self.bounds.reset_index().to_dict("records")
-        found |= {"coefficient": self.regression.coefficient, "bounds": bounds}
+        unmoved = self.bound and self.bound.moved(0, 0)
+        found |= {"basis": self.basis, "coefficient": unmoved, "bounds": bounds}
         return plain(found | {"sentence": self.sentence()})  # type: ignore[no-any-return]
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw contours of the coefficient by a confounder's two strengths, and return the axes."""
+        """Draw contours of the estimate by a confounder's two strengths, and return the axes."""
+        if self.bound is None:
+            raise MethodError("This effect has only an E-value, and no contours. Print it instead.")
         ax = axes(ax, 4.8)
         marks = [] if self.bounds is None else self.bounds.itertuples()
         points = [(f"{k}x", float(x), float(y)) for k, x, y, _ in marks]
         reach = max(2 * self.robustness_value, 0.02)
         right = min(max([reach, *(1.25 * x for _, x, _ in points)]), 1)
         top = min(max([reach, *(1.25 * y for _, _, y in points)]), 1)
-        x, y = np.meshgrid(np.linspace(0, min(right, 0.99), 150), np.linspace(0, top, 150))
-        moved = self.regression.moved(x, y)
+        x, y = np.meshgrid(np.linspace(0, min(right, 0.99), 80), np.linspace(0, top, 80))
+        moved, null = self.bound.moved(x, y), float(self.bound.ratio is not None)
         levels = np.quantile(moved, np.linspace(0.1, 0.9, 7))
-        levels = np.unique(levels[np.abs(levels) > np.ptp(levels) / 20])
+        levels = np.unique(levels[np.abs(levels - null) > np.ptp(levels) / 20])
         others = ax.contour(x, y, moved, levels, colors=MUTED, linewidths=0.7, linestyles="solid")
-        zero = ax.contour(x, y, moved, [0], colors=TREATED, linewidths=1.8)
+        zero = ax.contour(x, y, moved, [null], colors=TREATED, linewidths=1.8)
         for lines in (others, zero):
-            ax.clabel(lines, fmt=lambda value: number(value, 2), fontsize=8)
+            ax.clabel(lines, fmt=lambda value: number(value, 2 + int(null)), fontsize=8)
         ax.plot(*[self.robustness_value] * 2, "o", color=TREATED, label="robustness value")
         if points:
             name = f"as strong as {label(listing(self.benchmark), 30)}"
@@ -110,7 +137,8 @@ class Sensitivity(Printable):
         for text, *place in points:
             ax.annotate(text, (place[0], place[1]), (6, 2), textcoords="offset points")
         estimand = self.effect.estimand
-        ax.set_xlabel(f"Confounder's partial R² with {label(estimand.treatment)}")
+        weights = "the weights for " * (self.basis == "riesz")
+        ax.set_xlabel(f"Confounder's partial R² with {weights}{label(estimand.treatment)}")
         ax.set_ylabel(f"Confounder's partial R² with {label(estimand.outcome)}")
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
         return ax
@@ -129,48 +157,64 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
     """
     require_effect(effect)
     estimand = effect.estimand
-    if estimand.strategy != "backdoor" or not isinstance(effect, AdjustedEffect | DoseEffect):
+    if not offers(effect, "fit.given") or estimand.strategy == "network":
         raise MethodError(
             "Sensitivity is about confounders left out of an adjustment set between independent "
             f"rows, so it does not apply to {estimand.strategy} effects. The checks of cg.refute "
             "test their design."
         )
-    names = () if benchmark is None else as_names(benchmark, "benchmark")
-    for name in names:
+    sample, has_bound = effect.fit.given, offers(effect, "fit.task", "means")  # type: ignore[attr-defined]
+    named = () if benchmark is None else as_names(benchmark, "benchmark")
+    if named and not has_bound:
+        raise MethodError(
+            "This effect has only an E-value, which takes no benchmark. Leave it out."
+        )
+    for name in named:
         if name not in estimand.adjustment:
             raise MethodError(
                 f"The benchmark {name!r} is not in the adjustment set "
                 f"({listing(estimand.adjustment, 12) or 'it is empty'})."
                 f"{suggestion(name, estimand.adjustment)} Name a column that was adjusted for."
             )
-    sample = effect.sample
-    regression = LeastSquares.of(sample, estimand.adjustment)
-    others = [name for name in estimand.adjustment if name not in names]
-    e = e_value(effect, sample)
-    largest, on_gamma = gamma(effect)
-    error = "robust" if sample.is_clustered or sample.is_weighted else "classical"
-    notes = [
-        f"This rests on one {'weighted ' * sample.is_weighted}linear least-squares regression of "
-        f"{estimand.outcome} on {estimand.treatment} and the adjustment set, whatever the effect's "
-        f"method, target and trimming: its coefficient is {number(regression.coefficient)}, with "
-        f"a {'cluster-' * sample.is_clustered}{error} standard error of {number(regression.se)}.",
+    names = with_collinear(sample, named) if named else ()
+    bound, table = bound_of(effect, names) if has_bound else (None, None)
+    e, (largest, on_gamma) = e_value(effect, sample), gamma(effect)
+    notes = [] if bound is None else [_rests_on(bound, effect)]
+    if added := names[len(named) :]:
+        notes.append(
+            f"The benchmark includes {listing(added)}, since beside them {listing(named)} would "
+            "repeat what is already known."
+        )
+    notes.append(
         f"The E-value is {number(e.estimate, 3)} ({number(e.interval, 3)} for the interval): a "
         "confounder would need that risk ratio with both the treatment and the outcome to explain "
-        f"the effect away. It rests on {e.basis}.",
-    ]
-    if sample.arms and regression.coefficient * (effect.value - (effect.scale != "difference")) < 0:
-        notes.insert(1, "That coefficient points against the effect, so it is a poor guide here.")
+        f"the effect away. It rests on {e.basis}."
+    )
     return Sensitivity(
         effect=effect,
-        regression=regression,
-        robustness_value=regression.robustness(),
-        robustness_value_alpha=regression.robustness(effect.level),
+        bound=bound,
         e_value=e.estimate,
         e_value_interval=e.interval,
         gamma=largest,
         benchmark=names,
-        _bounds=regression.bounds(LeastSquares.of(sample, others)) if names else None,
+        _bounds=table,
         notes=(*notes, *on_gamma),
+    )
+
+
+def _rests_on(bound: Bound, effect: Effect) -> str:
+    treatment, outcome = effect.estimand.treatment, effect.estimand.outcome
+    if bound.basis == "least_squares":
+        return (
+            f"This rests on the {'weighted ' * effect.fit.sample.is_weighted}least-squares "
+            f"regression of {outcome} on {treatment} and the adjustment set (Cinelli and Hazlett "
+            f"2020), which gives an effect of {number(bound.difference)}."
+        )
+    return (
+        f"This rests on the reported effect of {number(effect.value)}, and on the bound of "
+        "Chernozhukov and others (2022) from flexible models. A confounder's strength with "
+        f"{treatment} is its share of the mean square of the weights that would balance all "
+        "confounders, the Riesz representer."
     )
 
 

@@ -1,27 +1,69 @@
-"""Rosenbaum's gamma: how unequal two matched rows' odds of treatment may be.
+"""Sensitivity stated as a ratio: the E-value, and Rosenbaum's gamma for matched pairs.
 
-It bounds Wilcoxon's signed-rank test of the pairs' differences, which for a 0/1 outcome is
-McNemar's test (Rosenbaum, Observational Studies, 2002).
+The E-value is the risk ratio that a confounder needs with both the treatment and the outcome to
+explain an effect away (VanderWeele and Ding 2017). Gamma is how unequal two matched rows' odds of
+treatment may be. It bounds Wilcoxon's signed-rank test of the pairs' differences, which for a 0/1
+outcome is McNemar's test (Rosenbaum, Observational Studies, 2002).
 """
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Floats, Ints
+from causalgraph.data.sample import Sample
 from causalgraph.display.text import number
-from causalgraph.errors import CausalGraphError
-from causalgraph.estimators.adjustment import AdjustedEffect
+from causalgraph.errors import CausalGraphError, MethodError
 from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.estimate import conclude
 from causalgraph.inference.intervals import quantile
+from causalgraph.refutation.sensitivity.bounds import holds_no_effect
+
+_LOG_RATIO_PER_DEVIATION = 0.91
 
 
-def gamma(effect: Effect) -> tuple[float | None, list[str]]:
+class EValue(NamedTuple):
+    """The E-value of the estimate, and of its interval's end nearer to no effect."""
+
+    estimate: float
+    interval: float
+    basis: str  # completes "It rests on ..."
+
+
+def e_value(effect: Effect, sample: Sample) -> EValue:
+    """From the effect's own risk ratio if it has one, and else from an approximate ratio."""
+    is_null, has_risks = holds_no_effect(effect), sample.arms and len(effect.fit.values) > 1
+    if sample.is_binary and has_risks and effect.scale != "ratio":
+        with suppress(MethodError):  # a risk of 0 has no ratio
+            effect = conclude(effect.request.with_options(scale="ratio"), effect.fit)
+    numbers = np.array([effect.value, *effect.ci])
+    if effect.scale == "ratio":
+        logs, basis = np.log(np.maximum(numbers, 1e-300)), "the effect's own ratio of means"
+    elif effect.scale == "odds_ratio":
+        logs, basis = np.log(np.maximum(numbers, 1e-300)) / 2, "the root of the odds ratio"
+    else:
+        logs = _LOG_RATIO_PER_DEVIATION * numbers / _deviation(sample)
+        basis = "an approximate risk ratio, exp(0.91 times the effect in standard deviations)"
+    nearest = 0.0 if is_null else np.clip(0, logs[1], logs[2])
+    ratios = np.exp(np.minimum(np.abs([logs[0], nearest]), 300))
+    estimate, interval = (ratios + np.sqrt(ratios * (ratios - 1))).tolist()
+    return EValue(estimate, interval, basis)
+
+
+def _deviation(sample: Sample) -> float:
+    total, size = sample.sum(lambda block: ((block.w * block.r) @ block.y, block.w @ block.r))
+    squares = sample.sum(lambda block: (block.w * block.r) @ (block.y - total / size) ** 2)
+    return float(np.sqrt(squares / size))
+
+
+def gamma(effect: Any) -> tuple[float | None, list[str]]:
     """Gamma if the effect has pairs, and what there is to say of it."""
-    if not isinstance(effect, AdjustedEffect) or "pairs" not in effect.fit.tables:
+    if "pairs" not in getattr(effect.fit, "tables", ()):
         return None, []
     if effect.sample.is_clustered or effect.sample.is_weighted or effect.sample.has_gaps:
         return None, ["There is no gamma: its test needs independent pairs of equal weight."]
@@ -63,7 +105,7 @@ def largest_gamma(differences: Floats, level: float) -> float:
     return float(max(chance / max(1 - chance, 1e-15), 1))
 
 
-def _differences(effect: AdjustedEffect) -> tuple[Floats, int]:
+def _differences(effect: Any) -> tuple[Floats, int]:
     """Treated less control in pairs that share no row, and the number of all matches."""
     sample, fit, index = effect.sample, effect.fit, effect.sample.index
     if index is None or not index.is_unique:  # then labels cannot tell which rows are meant
