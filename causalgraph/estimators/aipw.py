@@ -71,7 +71,7 @@ class DoublyRobust(AdjustingMethod):
         )
 
         is_orthogonal = is_flexible(self.outcome)
-        most = _largest_weight(found.sample, task) if is_orthogonal else np.inf
+        most = largest_weight(found.sample, task) if is_orthogonal else np.inf
 
         def within(rows: Rows) -> ArmFit:
             # AIPW is orthogonal to its nuisance models, so a subgroup may take them as known.
@@ -127,7 +127,7 @@ def _weights_in_words(propensity: AnyModel, target: Target) -> str:
     )
 
 
-def _largest_weight(sample: Sample, task: Task) -> float:
+def largest_weight(sample: Sample, task: Task) -> float:
     """The cap that lets no row stand for over 1/sqrt(m) of the target, with m rows in an arm.
 
     It bounds the variance from a score that extrapolates, and its bias vanishes as m grows

@@ -18,8 +18,9 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats, Mask
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.positivity import Support
 from causalgraph.display.text import number
-from causalgraph.errors import DataError, listing
+from causalgraph.errors import Caveat, DataError, OverlapError, listing
 from causalgraph.inference.covariance import Covariance, cluster_ways, sandwich
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval, wald
@@ -40,6 +41,7 @@ _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 # A model sees a wide category, and so can find its interactions, only within both limits.
 _MOST_MODELLED_LEVELS, _ROWS_PER_MODELLED_LEVEL = 100, 50
 _REDUNDANT = 1e-11  # a share of a term's sum of squares that is only rounding
+_ONE_UNIT = 1.002  # effective clusters, when one of them has a leverage of 0.999
 _FEW_DF = 50  # with fewer, a textbook standard error is too short for a Wald interval
 
 
@@ -72,8 +74,8 @@ class Residuals:
     columns: ByRow
     coef: Floats  # [column, term]
     effects: Mapping[str, Floats]  # for each absorbed category, [column, level]
-    total: Floats  # the columns' sums of products about their means
-    within: Floats  # the same, net of the fixed effects alone
+    squares: Floats  # the columns' own sums of squares
+    within: Floats  # their sums of products, net of the intercept and the fixed effects
     products: Floats  # and net of all controls
     rows: int  # those with an outcome, less the singletons
     rank: int  # the independent controls, less those that singletons use up
@@ -116,6 +118,26 @@ class Residuals:
         alone = f" {self.singletons:,} rows are alone in their level, and so carry no weight."
         text = f"Fixed effects were absorbed for {listing(sizes)}.{alone * bool(self.singletons)}"
         return (text,) if sizes else ()
+
+
+class Decided(Support):
+    """The share of a column's variance that the covariates decide, in the place of positivity."""
+
+    @staticmethod
+    def of(share: float, sample: Sample, names: Sequence[str], way_out: str) -> Decided:
+        """The support of columns that are decided so far."""
+        finding = (
+            f"The covariates ({listing(sample.covariates)}) decide {share:.1%} of the variance of "
+            f"{listing(map(repr, names))}"
+        )
+        # Past the first, a model's small errors are much of what is left; past the second, all.
+        return Decided(share, finding, way_out=way_out, limits=(0.95, 0.99))
+
+    def caveat(self) -> Caveat:
+        return Caveat(f"{self.finding}, so the estimate leans on the models.", "positivity")
+
+    def refusal(self, way_out: str = "") -> OverlapError:
+        return OverlapError(f"{self.finding}, so the two cannot be told apart. {self.way_out}")
 
 
 def weight_of(block: Block) -> Floats:
@@ -196,7 +218,7 @@ def partial_out(sample: Sample, controls: Controls, columns: ByRow, count: int) 
         columns,
         coef,
         {name: each[own] - coef @ each[terms] for name, each in effects.items()},
-        total[own, own],
+        np.diag(gram)[own],
         (within if sizes else total)[own, own],
         within[own, own] - along @ along.T,
         *_counts(sample, fixed, axes.shape[1]),
@@ -217,7 +239,14 @@ def orthonormal(products: Floats, squares: Floats) -> Floats:
 def slope_covariance(estimates: Estimates, factor: float, *, corrected: bool = False) -> Covariance:
     """HC1 or CR1, or if `corrected` HC2 or CR2, of estimates whose weights are their leverages."""
     found = sandwich(estimates, corrected=corrected, by_leverage=True)
-    return replace(found, matrix=found.matrix * factor)
+    if found.clusters and found.effective_units[0] < _ONE_UNIT:
+        raise DataError(
+            "All the variation that the estimate rests on lies in a single cluster, so its error "
+            "cannot be measured. Cluster at a finer level, or add clusters."
+        )
+    # Rows that the controls use up take their share of the degrees of freedom with them.
+    df = found.df if found.clusters else np.maximum((found.df + 1) / factor - 1, 1)
+    return replace(found, matrix=found.matrix * factor, df=df)
 
 
 def for_few_units(usual: Interval, estimates: Estimates, factor: float, level: float) -> Interval:
@@ -225,7 +254,9 @@ def for_few_units(usual: Interval, estimates: Estimates, factor: float, level: f
     if usual.df >= _FEW_DF or not usual.se:
         return usual
     found = slope_covariance(estimates, factor, corrected=True)
-    wider = wald(usual.value, max(found.se[0], usual.se), level, found.df[0])
+    if found.se[0] < 1.005 * usual.se:
+        return usual
+    wider = wald(usual.value, found.se[0], level, found.df[0])
     units = "clusters" if estimates.sample.is_clustered else "rows"
     note = (
         f"Few {units} carry the estimate, so the interval is Bell and McCaffrey's, from a "

@@ -15,14 +15,15 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.positivity import Support, separating_columns
+from causalgraph.diagnostics.positivity import Support
 from causalgraph.diagnostics.targets import Target
-from causalgraph.errors import Caveat, MethodError, OverlapError, listing
+from causalgraph.errors import Caveat, DataError, MethodError, listing
 from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit, AdjustingMethod
 from causalgraph.estimators.method import Request
 from causalgraph.estimators.missing import weigh_observed
 from causalgraph.estimators.options import Options
 from causalgraph.estimators.partialling import (
+    Decided,
     Nuisance,
     Residuals,
     choose_controls,
@@ -43,10 +44,8 @@ from causalgraph.models.fitting import AnyModel, in_words, is_flexible, require_
 WEIGHTED = Target("weighted", ())
 _TREATMENT, _OUTCOME = "the treatment", "the outcome"
 _ROUNDING = 1e-10  # a share of a sum of squares
-# Shares of the treatment's variance that the covariates decide. Past the first, a model's small
-# errors are a large part of what is left; past the second, they can be all of it.
-_DECIDED = 0.95, 0.99
-_GAUGE_ROWS, _ROWS_PER_GAUGE_TERM = 20_000, 20
+_ONE_ROW = 1.5  # effective rows, once the controls have had their share
+_GAUGE_ROWS, _LEAST_GAUGE_ROWS = 20_000, 20
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ class PartiallyLinear(AdjustingMethod):
         left = self._residuals(sample, task.seed)
         left.require_spare_rows(1)
         (spread, product), _ = left.products
-        if spread <= _ROUNDING * left.total[0, 0] or not left.total[0, 0]:
+        if spread <= _ROUNDING * left.squares[0]:
             raise _decided(sample, left).refusal()
         slope, step = product / spread, 1.0 if task.doses is None else np.diff(task.doses)[0]
 
@@ -219,17 +218,23 @@ class PartiallyLinearFit(AdjustedFit):
             decided = 1 - left.products[0, 0] / left.within[0, 0]
         if sample.arms:
             decided = max(decided, _decided_by_a_logit(sample, self.task))
-        return [_decided(sample, left, decided)] if decided > _DECIDED[0] else []
+        return [_decided(sample, left, decided)]
 
     def covariance(self, gradient: Floats) -> Covariance:
-        return self.covariance_of(self.estimates)
+        found = self.covariance_of(self.estimates)
+        if not found.clusters and found.effective_rows[0] < _ONE_ROW * self._factor:
+            raise DataError(
+                f"All the variation in {self.sample.treatment!r} comes from one row or one change, "
+                "so no error can be measured. Add rows in which it varies."
+            )
+        return found
 
     def covariance_of(self, estimates: Estimates) -> Covariance:
         return slope_covariance(estimates, self._factor, corrected=not self.method.is_textbook)
 
     def refine(self, interval: Interval, covariance: Covariance, options: Options) -> Interval:
         outcome = self.residuals.products[1, 1]
-        if outcome <= 1e-14 * self.residuals.total[1, 1]:  # the covariates decide the outcome
+        if outcome <= 1e-14 * self.residuals.squares[1]:  # the covariates decide the outcome
             return wald(0.0, 0.0, options.level)
         if self.method.is_textbook:
             return for_few_units(interval, self.estimates, self._factor, options.level)
@@ -240,30 +245,16 @@ class PartiallyLinearFit(AdjustedFit):
         return self.residuals.small_sample_factor(1, self.sample.is_clustered)
 
 
-class _Decided(Support):
-    """The share of the treatment's variance that the covariates decide."""
-
-    def caveat(self) -> Caveat:
-        return Caveat(f"{self.finding}, so the estimate leans on the models.", "positivity")
-
-    def refusal(self, way_out: str = "") -> OverlapError:
-        text = f"{self.finding}, so its effect cannot be told from theirs."
-        return OverlapError(" ".join(filter(None, [text, self.cause, self.way_out])))
-
-
 def _decided(sample: Sample, left: Residuals, share: float = 1.0) -> Support:
-    name, cause = sample.treatment, ""
+    name = sample.treatment
     way_out = f"Use data in which {name} differs between rows that are otherwise alike"
-    if left.controls.absorbed and left.within[0, 0] <= _ROUNDING * left.total[0, 0]:
-        cause = f"It is fixed by {listing(left.controls.absorbed)}."
+    if left.controls.absorbed and left.within[0, 0] <= _ROUNDING * left.squares[0]:
+        way_out += f": it is fixed by {listing(left.controls.absorbed)}"
     elif sample.arms:
         way_out += ", or, if a threshold decides it, a Discontinuity design"
-        columns = separating_columns(modelled(sample).pilot)
-        cause = f"The groups are separated most by {listing(columns)}." if columns else ""
     elif share < 1:
         way_out += ", or, if straight lines are known to be right, Linear() for both models"
-    finding = f"The covariates ({listing(sample.covariates)}) decide {share:.1%} of {name!r}"
-    return _Decided(share, finding, cause, f"{way_out}.", _DECIDED)
+    return Decided.of(share, sample, [name], f"{way_out}.")
 
 
 def _decided_by_a_logit(sample: Sample, task: Task) -> float:
@@ -271,7 +262,7 @@ def _decided_by_a_logit(sample: Sample, task: Task) -> float:
     rows = modelled(sample).pilot.thinned(_GAUGE_ROWS)
     terms = sum(len(rows.levels.get(name, "1")) for name in rows.covariates)
     # Few rows are separated by chance, and then say nothing.
-    if not terms or rows.counts.min() < _ROWS_PER_GAUGE_TERM + 2 * terms:
+    if not terms or rows.counts.min() < _LEAST_GAUGE_ROWS + 2 * terms:
         return 0.0
     score = fit_score(rows, Logit(), task)
     left = rows.sum(lambda b: np.array([b.w @ (b.t - score.predict(b)[0]) ** 2, b.w.sum()]))

@@ -11,13 +11,14 @@ from tests.simulations.instruments import EFFECT, conditional_study, instrument_
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
 
 CARD = pd.read_csv(Path(__file__).parents[2] / "examples/card/card.csv")
+LINEAR = cg.TwoStage(cg.Linear())
 HELD = "exper expersq black smsa south"
 
 
-def card(held=HELD, instruments="nearc4", treatment="educ", data=CARD, **options):
+def card(held=HELD, instruments="nearc4", treatment="educ", data=CARD, method=LINEAR, **options):
     edges = f"{{{instruments}}} -> {treatment} -> lwage; {treatment} <-> lwage"
     edges += f"; {{{held}}} -> {{{instruments} {treatment} lwage}}" * bool(held)
-    return cg.estimate(cg.identify(cg.Graph(edges), treatment, "lwage"), data, **options)
+    return cg.estimate(cg.identify(cg.Graph(edges), treatment, "lwage"), data, method, **options)
 
 
 def study(seed=0, **design):
@@ -89,7 +90,7 @@ def test_the_weak_set_is_what_a_direct_test_accepts(count):
     shapes = set()
     for seed in range(25):
         data, estimand = study(seed, rows=200, strength=seed % 8, count=count, uneven=True)
-        effect = cg.estimate(estimand, data)
+        effect = cg.estimate(estimand, data, LINEAR)
         held = np.column_stack([np.ones(200), data.x0])
         columns = data[["y", "t", *estimand.instruments]].to_numpy()
         y, t, *z = (columns - held @ np.linalg.lstsq(held, columns)[0]).T
@@ -110,7 +111,7 @@ def test_the_weak_set_is_what_a_direct_test_accepts(count):
 def test_an_unbounded_interval_says_so():
     data, estimand = study(strength=0)
     with pytest.warns(cg.CausalGraphWarning, match="too weak"):
-        effect = cg.estimate(estimand, data)
+        effect = cg.estimate(estimand, data, LINEAR)
     assert effect.ci == (-np.inf, np.inf)
     assert "unbounded" in repr(effect)
     assert effect.to_dict()["ci"] == [None, None]
@@ -119,14 +120,14 @@ def test_an_unbounded_interval_says_so():
 
 def test_weak_instruments_are_covered_where_the_usual_interval_fails():
     studies = (study(seed, rows=200, strength=1, count=4, rho=0.95) for seed in range(120))
-    found = [cg.estimate(estimand, data) for data, estimand in studies]
+    found = [cg.estimate(estimand, data, LINEAR) for data, estimand in studies]
     assert np.mean([e.ci[0] <= EFFECT <= e.ci[1] for e in found]) > 0.92
     assert np.mean([abs(e.value - EFFECT) < 1.96 * e.se for e in found]) < 0.7
 
 
 def test_a_strong_instrument_gets_the_usual_interval():
     data, estimand = study(strength=1000, rows=5000)
-    effect = cg.estimate(estimand, data)
+    effect = cg.estimate(estimand, data, LINEAR)
     assert not effect.is_weak
     assert effect.ci == pytest.approx(effect.value + np.array([-1.96, 1.96]) * effect.se, rel=1e-3)
 
@@ -196,7 +197,7 @@ def test_refusals(given, error, words):
 def test_over_identification_tells_a_leak_from_a_sound_study():
     def status(**design):
         data, estimand = study(**design)
-        return cg.refute(cg.estimate(estimand, data))["over_identification"].status
+        return cg.refute(cg.estimate(estimand, data, LINEAR))["over_identification"].status
 
     assert status(count=3) == "passed"
     assert status(count=3, leak=0.3) == "failed"
@@ -220,7 +221,7 @@ def test_the_plots_have_the_two_stages_slopes():
 )
 def test_covariates_that_bend_are_caught(bend, status):
     data, estimand = conditional_study(np.random.default_rng(0), bend)
-    verdict = cg.refute(cg.estimate(estimand, data))["straight_covariates"]
+    verdict = cg.refute(cg.estimate(estimand, data, LINEAR))["straight_covariates"]
     assert verdict.status == status
     assert verdict.statistic == pytest.approx(EFFECT, abs=0.25)
 

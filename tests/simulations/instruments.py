@@ -76,3 +76,27 @@ def conditional_study(rng, bend, rows=2000):
     y = EFFECT * t + x + w + bend(x, w) + hidden + noise
     graph = cg.Graph("{x w} -> {z y}; z -> t -> y; t <-> y")
     return pd.DataFrame({"x": x, "w": w, "z": z, "t": t, "y": y}), cg.identify(graph, "t", "y")
+
+
+def offer_study(rng, rows=2000, uptake=1.0, one_sided=False, clusters=0):
+    """A 0/1 offer that follows bent covariates, with an effect that varies with them.
+
+    It returns the data, the estimand and the effect on the compliers among these rows' population.
+    """
+
+    def people(rng, count):
+        x, w, keen = rng.normal(size=(3, count))
+        always = np.zeros(count, bool) if one_sided else keen + 0.3 * w > 1.2
+        complies = ~always & (keen + 0.5 * x > -0.3) & (rng.random(count) < uptake)
+        return x, w, keen, always, complies, 1 + x + 0.5 * keen
+
+    *_, complies, gain = people(rng, 50_000)
+    truth = gain[complies].mean()
+    x, w, keen, always, complies, gain = people(rng, rows)
+    z = np.abs(x).clip(max=2) + 0.5 * (w > 0) - 1 > rng.logistic(size=rows)
+    t, group = always | (z & complies), rng.integers(clusters or 1, size=rows)
+    shock = rng.normal(size=clusters)[group] * (0.5 + 0.3 * z) if clusters else 0
+    y = gain * t + 2 * np.abs(x) + x * w + keen + shock + rng.normal(size=rows)
+    data = pd.DataFrame({"x": x, "w": w, "z": 1 * z, "t": 1 * t, "y": y, "g": group})
+    graph = cg.Graph("{x w} -> {z t y}; z -> t -> y; t <-> y")
+    return data, cg.identify(graph, "t", "y"), truth

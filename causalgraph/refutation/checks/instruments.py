@@ -6,22 +6,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import numpy as np
-
-from causalgraph.data.block import Block, Floats
-from causalgraph.designs.iv.compliers import USABLE_F
-from causalgraph.designs.iv.method import InstrumentEffect
-from causalgraph.designs.iv.stages import Stages, fit_stages
+from causalgraph.designs.iv.compliers import USABLE_F, treatment_amount
+from causalgraph.designs.iv.fit import InstrumentEffect
+from causalgraph.designs.iv.least_squares import least_squares
 from causalgraph.display.text import number, p_is
 from causalgraph.errors import DataError, listing
 from causalgraph.estimators.effect import Effect
 from causalgraph.inference.covariance import sandwich
-from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import wald
-from causalgraph.models import Spline
-from causalgraph.models.basis import Basis
-from causalgraph.models.families import Family
-from causalgraph.models.fitted import Response
+from causalgraph.models import Auto
+from causalgraph.models.fitting import is_flexible
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.verdict import Verdict
 
@@ -78,15 +72,15 @@ class OverIdentification(Check):
 
     def run(self, effect: InstrumentEffect, trial: Trial) -> Verdict:
         names, outcome = listing(effect.estimand.instruments), effect.estimand.outcome
-        spare = len(effect.moments.residual) - 1
+        spare = len(effect.fit.moments.residual) - 1
         if not spare:
             return Verdict(
                 "inconclusive",
                 f"With one instrument there is no second to compare it with, so that {names} "
                 f"reaches {outcome} only through the treatment must be argued, not tested.",
             )
-        statistic = effect.moments.disagreement() if effect.se else 0.0
-        p_value = effect.score_test.tail(statistic, spare)
+        statistic = effect.fit.moments.disagreement() if effect.se else 0.0
+        p_value = effect.fit.reference.tail(statistic, spare)
         if p_value < trial.alpha:
             message = (
                 f"The instruments ({names}) point to different effects ({p_is(p_value)}), so one "
@@ -111,8 +105,9 @@ class OverIdentification(Check):
 class StraightCovariates(Check):
     """Fails when letting the covariates bend and interact clearly moves the estimate.
 
-    Two-stage least squares holds them fixed along straight lines. If the instruments follow them
-    in another way, part of the confounding remains. The statistic is the estimate with bends.
+    It is for `TwoStage(Linear())`, which holds them fixed along straight lines. If the instruments
+    follow them in another way, part of the confounding remains. The statistic is the estimate
+    with bends.
 
     >>> cg.checks.StraightCovariates().name
     'straight_covariates'
@@ -121,47 +116,47 @@ class StraightCovariates(Check):
     takes: ClassVar[tuple[type[Effect], ...]] = (InstrumentEffect,)
 
     def applies(self, effect: Any) -> bool:
-        return super().applies(effect) and bool(effect.estimand.adjustment)
+        return (
+            super().applies(effect)
+            and bool(effect.estimand.adjustment)
+            and not is_flexible(effect.method.covariates)
+        )
 
     def run(self, effect: InstrumentEffect, trial: Trial) -> Verdict:
-        names, straight = listing(effect.estimand.adjustment), effect.stages
+        estimand, options, sample = effect.estimand, effect.request.options, effect.sample
+        names, straight = listing(estimand.adjustment), effect.fit.estimates
+        amount, _ = treatment_amount(sample, options)
         try:
-            bent = _with_bends(effect)
+            bent = least_squares(sample, estimand.instruments, amount, Auto(), options.seed)
         except DataError:
+            bent = None
+        if bent is None or any(support.is_lacking for support in bent.support()):
             return Verdict(
                 "inconclusive",
                 f"Once {names} may bend, the instruments have no variation of their own left, so "
                 "the estimate rests on straight lines alone; look for an instrument that has.",
             )
-
-        def difference(block: Block) -> Floats:
-            return bent.influence(block)[:1] - straight.influence(block)[:1]
-
-        move = bent.value - effect.value
-        gap = sandwich(Estimates(np.array([move]), effect.sample, difference, straight.loads))
+        value, with_bends, without = (
+            float(bent.values[0]),
+            bent.estimates.influence,
+            straight.influence,
+        )
+        move = value - effect.value
+        gap = sandwich(
+            replace(straight, influence=lambda block: with_bends(block) - without(block)),
+            by_leverage=True,
+        )
         se = max(gap.se[0], 1e-6 * effect.se, 1e-9 * abs(effect.value))  # more than rounding
         p_value = wald(move, se, effect.level, gap.df[0]).p_value
         found = (
-            f"With bends and products of {names}, the estimate is {number(bent.value)} against "
+            f"With bends and products of {names}, the estimate is {number(value)} against "
             f"{number(effect.value)} ({p_is(p_value)})"
         )
         if p_value < trial.alpha and abs(move) > _LARGE * effect.se:
             message = (
-                f"{found}, so straight lines do not hold them fixed; add their squares and "
-                "products to the graph, or cut them into bands and list those in categorical=."
+                f"{found}, so straight lines do not hold them fixed; use TwoStage() with its "
+                "default model of the covariates."
             )
-            return Verdict("failed", message, bent.value, p_value)
+            return Verdict("failed", message, value, p_value)
         message = f"{found}, so straight lines do no clear harm, though a hidden cause still could."
-        return Verdict("passed", message, bent.value, p_value)
-
-
-def _with_bends(effect: InstrumentEffect) -> Stages:
-    """Both stages on the terms of the covariates that predict the instruments' push."""
-    sample, estimand, straight = effect.sample, effect.estimand, effect.stages
-    push = Response(
-        "the instruments", Family(), lambda b: straight.first_stage @ straight.net(b)[2]
-    )
-    (fit,) = Spline().draft(replace(sample, covariates=estimand.adjustment), [push], None)
-    own = Basis.of([(name,) for name in estimand.instruments], sample)
-    basis = replace(fit.basis.plus(own.features), wide={**fit.basis.wide, **own.wide})
-    return fit_stages(sample, estimand.instruments, lambda b: straight.responses(b)[1], basis)
+        return Verdict("passed", message, value, p_value)
