@@ -193,6 +193,7 @@ def prepare(
         has_gaps=any(tallies[name].missing for name in gappy),
         notes=tuple(notes),
         units=units | dict.fromkeys(in_days, "days"),
+        dates=tuple(n for n in covariates if tallies[n].kind == "M" and n not in levels),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,6 +45,7 @@ class Sample:
     has_gaps: bool = False  # some outcomes are missing, and their rows are kept
     notes: tuple[str, ...] = ()  # what was changed in reading the data
     units: Mapping[str, str] = field(default_factory=dict)  # of columns that have one
+    dates: tuple[str, ...] = ()  # the covariates that hold seconds since 1970
 
     def sum(self, part: Callable[[Block], T]) -> T:
         """Add up `part(block)` over all blocks, as `sums.total` does."""
@@ -65,12 +66,16 @@ class Sample:
         self, name: str, values: Callable[[Block], Array], levels: tuple[Any, ...] = ()
     ) -> Sample:
         """The sample with one more covariate: codes for `levels`, or numbers not far from 0."""
-        return replace(
+        wider = replace(
             self.map(lambda block: block.with_column(name, values(block))),
             covariates=(*self.covariates, name),
             levels={**self.levels, name: levels} if levels else self.levels,
             centres={name: 0.0, **self.centres},
         )
+        if "_pilot" in vars(self):  # the same rows serve, which saves a stream two passes
+            pilot = self._pilot.with_column(name, values, levels)
+            vars(wider).update(_pilot=pilot, _totals=self._totals)
+        return wider
 
     def with_treatment(self) -> Sample:
         """The sample with its treatment as one more covariate."""
@@ -130,18 +135,35 @@ class Sample:
         return pd.Series(filled, self.index, name=name)
 
     @cached_property
-    def _by_arm(self) -> Floats:
-        """Each arm's rows, weight, and outcomes' sum of squares about the centre."""
+    def _totals(self) -> tuple[Floats, Floats]:
+        """Each arm's rows, weight and squared outcomes; and each number column's squares."""
         count, centre = len(self.arms), self.centres.get(self.outcome, 1.0)
+        centred = self._centred(self._numbers if self.n_given > PILOT_ROWS else [])
 
-        def part(block: Block) -> Floats:
+        def part(block: Block) -> tuple[Floats, Floats]:
             values = np.ones((3, len(block)))
             values[1], values[2] = block.w, ((block.y - centre) * (block.r > 0)) ** 2
             arms = block.t == np.arange(count)[:, None] if count else values[:1]
-            return values @ arms.T.astype(float)  # type: ignore[no-any-return]
+            return values @ arms.T.astype(float), np.vecdot(columns := centred(block), columns)
 
-        found = self.rows.sum(part)
-        return np.zeros((3, count or 1)) if found is None else found
+        return self.rows.sum(part) or (np.zeros((3, count or 1)), np.zeros(0))
+
+    @property
+    def _by_arm(self) -> Floats:
+        return self._totals[0]
+
+    @property
+    def _numbers(self) -> list[str]:
+        return [name for name in self.covariates if name not in self.levels]
+
+    def _centred(self, names: list[str]) -> Callable[[Block], Floats]:
+        centres = np.array([self.centres[name] for name in names])[:, None]
+
+        def centred(block: Block) -> Floats:
+            values = np.array([block.columns[name] for name in names], float)
+            return np.subtract(values, centres, out=values) if names else np.empty((0, len(block)))
+
+        return centred
 
     @property
     def outcome_variance(self) -> float:
@@ -186,20 +208,70 @@ class Sample:
             return self.held()
         rates = np.minimum(1, 0.98 * PILOT_ROWS / len(self.counts) / np.maximum(self.counts, 1))
 
-        def thin(block: Block) -> Block:
-            rate = rates[block.t] if len(rates) > 1 else rates[0]
-            return block.changed(w=block.w / rate).take(_lot(block) < rate)
+        def drawn(lot: Callable[[Block], Floats]) -> Sample:
+            def thin(block: Block) -> Block:
+                rate = rates[block.t] if len(rates) > 1 else rates[0]
+                return block.changed(w=block.w / rate).take(lot(block) < rate)
 
-        return self.map(thin).held()
+            return self.with_rows(Block.join(self.sum(lambda block: [thin(block).afresh()])))
+
+        # Rows are drawn by their values, so that their order does not matter. Rows that repeat
+        # would be drawn all or none, so where many do, they are drawn by position.
+        pilot = drawn(lot := self._lot_by_value())
+        expected, distinct = rates @ self.counts, len(np.unique(lot(pilot.whole("")).round(9)))
+        return pilot if 0.9 * expected < distinct <= pilot.n < 1.02 * expected else drawn(_lot)
+
+    def _lot_by_value(self) -> Callable[[Block], Floats]:
+        """A number in [0, 1): the far digits of a row's standardised distance from the centre."""
+        squares, centre = self._totals[1], self.centres.get(self.outcome, 1.0)
+        centred = self._centred(self._numbers[: len(squares)])
+        scales = self.n / np.append(squares, self._by_arm[2].sum()).clip(1e-100)
+
+        def lot(block: Block) -> Floats:
+            outcome = ((block.y - centre) * (block.r > 0)) ** 2
+            far = (scales[:-1] @ centred(block) ** 2 + scales[-1] * outcome) * 2**16
+            return far - np.floor(far)  # type: ignore[no-any-return]
+
+        return lot
 
     @cached_property
     def informative(self) -> tuple[str, ...]:
         """The covariates, less columns that are constant or a multiple of another."""
-        idle = _idle(self.pilot, [name for name in self.covariates if name not in self.levels])
-        if idle and self.pilot is not self:
-            idle = _idle(self, [name for name in self.covariates if name not in self.levels])
-        idle |= {name for name, labels in self.levels.items() if len(labels) == 1}
-        return tuple(name for name in self.covariates if name not in idle)
+        idle = self.pilot._collinear[0] and self._collinear[0]
+        constant = {name for name, labels in self.levels.items() if len(labels) == 1}
+        return tuple(name for name in self.covariates if name not in idle | constant)
+
+    @property
+    def twins(self) -> Mapping[str, tuple[str, float]]:
+        """Number covariates that are almost a multiple of an earlier one: its name, and the slope.
+
+        An end time is the twin of a start time. Sums of products round their difference away.
+        """
+        return self.pilot._collinear[1]
+
+    @cached_property
+    def _collinear(self) -> tuple[set[str], dict[str, tuple[str, float]]]:
+        """The number covariates that add nothing, and those that are twins."""
+        if not (names := self._numbers):
+            return set(), {}
+        centred = self._centred(names)
+        sums, products = self.sum(lambda b: ((values := centred(b)).sum(axis=1), values @ values.T))
+        spread = products - np.outer(sums, sums) / self.n
+        own = np.diag(spread)
+        varies = own > 1e-12 * np.diag(products)
+        alike = np.tril((spread**2 >= (1 - 1e-6) * np.outer(own, own)) & varies, -1)
+        idle, twins = {name for name, does in zip(names, varies, strict=True) if not does}, {}
+        for at in np.flatnonzero(alike.any(axis=1) & varies):
+            other = alike[at].argmax()
+            pair, slope = self._centred([names[at], names[other]]), spread[at, other] / own[other]
+            gap = partial(_squared_gap, pair, slope, (sums[at] - slope * sums[other]) / self.n)
+            # What rounding leaves depends on the size of the values, and not on their spread.
+            size = abs(self.centres[names[at]]) + abs(slope * self.centres[names[other]])
+            if self.sum(gap) < 1e-26 * (own[at] + self.n * size**2):
+                idle.add(names[at])
+            else:
+                twins[names[at]] = names[other], float(slope)
+        return idle, twins
 
     @cached_property
     def by_cluster(self) -> tuple[str, ...]:
@@ -244,18 +316,6 @@ def _lot(block: Block) -> Floats:
     return (block.row.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) * 2.0**-64
 
 
-def _idle(sample: Sample, names: list[str]) -> set[str]:
-    if not names:
-        return set()
-    centres = np.array([sample.centres[name] for name in names])[:, None]
-
-    def part(block: Block) -> tuple[Floats, Floats]:
-        values = np.array([block.columns[name] for name in names]) - centres
-        return values.sum(axis=1), values @ values.T
-
-    sums, products = sample.sum(part)
-    spread = products - np.outer(sums, sums) / sample.n
-    varies = np.diag(spread) > 1e-12 * np.diag(products)
-    alike = spread**2 >= (1 - 1e-13) * np.outer(np.diag(spread), np.diag(spread))
-    repeats = np.tril(alike & varies, -1).any(axis=1)
-    return {name for name, idle in zip(names, repeats | ~varies, strict=True) if idle}
+def _squared_gap(pair: Callable[[Block], Floats], slope: float, mean: float, block: Block) -> float:
+    first, second = pair(block)
+    return float(((first - slope * second - mean) ** 2).sum())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar, Self
@@ -12,21 +12,20 @@ import numpy as np
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.models.basis import Basis, Learned
-from causalgraph.models.factors import Products, variables_of
+from causalgraph.models.factors import Products, calendar_of, gaps_of, variables_of
 from causalgraph.models.families import Family, Logistic, classes
 from causalgraph.models.fitted import Fitted, Response, Rows
 from causalgraph.models.glm import Glm
 from causalgraph.models.model import Frozen, Model, steadying
 from causalgraph.models.newton import PSEUDO_ROWS, REFIT_TOLERANCE, fit_glms
-from causalgraph.models.search import Search, Selection
+from causalgraph.models.search import Selection, one_against_rest, search
 from causalgraph.models.terms import read_terms
 
 # The ridge's prior has this many times the variance that the data suggest. That stops many
 # covariates from separating few rows, and leaves too little shrinkage to bias weights.
 _PRIOR_BREADTH = 4
-_EVENTS_PER_VARIABLE = (
-    10  # with as many, maximum likelihood needs no prior (Peduzzi and others 1996)
-)
+# With this many, maximum likelihood needs no prior (Peduzzi and others 1996).
+_EVENTS_PER_VARIABLE = 10
 
 
 @dataclass(frozen=True)
@@ -62,41 +61,27 @@ class Auto(Model):
     ) -> list[Glm]:
         pilot = sample.pilot
         block = pilot.whole("Auto")
-        variables = variables_of(sample, block)
-        base = Basis.of(read_terms(None, sample.informative), sample)
+        variables = [*variables_of(sample, block, sample.informative), *gaps_of(sample, block)]
+        base = Basis.of(read_terms(None, sample.informative), sample).untangled(sample)
         base = _with_ridge(base, pilot, responses)
-        chosen = Selection(variables)
-        for response in _one_at_a_time(responses):
-            found = Search(pilot, base, response, variables).run()
-            chosen.products |= found.products
-            chosen.categories |= found.categories
+        chosen = search(pilot, base, responses, variables, calendar_of(sample))
         basis = _by_arm(chosen, base, sample, block)
         if self._score is not None:
             basis = replace(basis, learned=(*basis.learned, _score_terms(self._score, sample)))
         # Chosen terms often set one class apart. Without any, a table's cells stay exact.
         pseudo_rows = PSEUDO_ROWS if chosen.products or chosen.categories else steadying(sample)
         fit = partial(fit_glms, pseudo_rows=pseudo_rows, corrects=True)
-        starts = None
-        if pilot.n < sample.n and isinstance(responses[0].family, Logistic):
-            starts = [each.coef for each in fit(pilot, basis, responses, tolerance=REFIT_TOLERANCE)]
+        starts, is_new = chosen.starts(basis), basis.width > base.width
+        if (
+            pilot.n < sample.n
+            and isinstance(responses[0].family, Logistic)
+            and (is_new or not starts)
+        ):
+            drafts = fit(pilot, basis, responses, starts, tolerance=REFIT_TOLERANCE)
+            starts = [each.coef for each in drafts]
         fits = fit(sample, basis, responses, starts)
         refit = Frozen(self, basis, sample.covariates, tuple(fits))
         return [replace(each, refit=refit) for each in fits]
-
-
-def _one_at_a_time(responses: Sequence[Response]) -> Iterator[Response]:
-    """The responses, with one of several classes replaced by each class against the rest."""
-    for response in responses:
-        if response.family.predictors == 1:
-            yield response
-            continue
-        for code in range(response.family.predictors + 1):
-            values = partial(_is_class, response, code)
-            yield replace(response, family=Logistic(), values=values)
-
-
-def _is_class(response: Response, code: int, block: Block) -> Floats:
-    return (response.values(block) == code).astype(float)  # type: ignore[no-any-return]
 
 
 def _with_ridge(base: Basis, pilot: Sample, responses: Sequence[Response]) -> Basis:
@@ -104,16 +89,17 @@ def _with_ridge(base: Basis, pilot: Sample, responses: Sequence[Response]) -> Ba
     names = [name for (name,) in base.terms if name != pilot.treatment]
     if not (names and all(isinstance(each.family, Logistic) for each in responses)):
         return base
-    block, binary = pilot.whole("Auto"), list(_one_at_a_time(responses))
+    block, binary = pilot.whole("Auto"), list(one_against_rest(responses))
     taken = [each.values(block)[each.weight_in_fit(block) > 0] for each in binary]
     scarcest = min(min(values.sum(), (1 - values).sum()) for values in taken)
-    if scarcest >= _EVENTS_PER_VARIABLE * (
-        base.width - 1 - sum(n in pilot.levels for (n,) in base.terms)
-    ):
+    free = base.width - 1 - sum(name in pilot.levels for (name,) in base.terms)
+    if scarcest >= _EVENTS_PER_VARIABLE * free:
         return base
 
     def spread(name: str) -> float:
         values, weight = block.columns[name], block.w / block.w.sum()
+        if name in base.twins:
+            return 0.0
         if name in pilot.levels:
             return float(1 - (np.bincount(values, weight) ** 2).sum())
         return float(weight @ (values - weight @ values) ** 2)
@@ -131,9 +117,7 @@ def _by_arm(chosen: Selection, base: Basis, sample: Sample, block: Block) -> Bas
     A copy is held near the range that its arm has seen. A polynomial would otherwise give a far
     row of one arm a wild prediction under another.
     """
-    names = [variable.name for variable in chosen.variables]
-    arm = names.index(sample.treatment) if sample.arms and sample.treatment in names else -1
-    parts = {p: tuple(factor for factor in p if factor.variable != arm) for p in chosen.products}
+    parts = {each: Products(chosen.variables, ()).without_arm(each) for each in chosen.products}
     varying = dict.fromkeys(part for product, part in parts.items() if part and part != product)
     shared = {
         p: cost for p, cost in chosen.products.items() if parts[p] and parts[p] not in varying
@@ -165,15 +149,15 @@ def _score_terms(score: Fitted, sample: Sample) -> Learned:
     """
     treatment, arms = sample.treatment, np.arange(len(sample.arms))[:, None]
     is_by_arm = len(arms) and treatment in sample.covariates
+    centre = 0.0 if len(arms) else sample.centres.get(treatment, 0.0)
 
     def values(block: Block) -> Floats:
-        predicted = score.predict(block)
+        predicted = score.predict(block) - centre
         if not is_by_arm:
-            return predicted - (0 if len(arms) else sample_centre)
+            return predicted
         chances = np.vstack([1 - predicted.sum(axis=0), predicted])
         return np.vstack([predicted, chances * (block.columns[treatment] == arms)])
 
-    sample_centre = sample.centres.get(treatment, 0.0)
     names = [f"P({treatment} = {arm})" for arm in sample.arms]
     crossed = [f"{name}*{treatment}[{arm}]" for name, arm in zip(names, sample.arms, strict=True)]
     return Learned((*(names[1:] or [f"E({treatment})"]), *crossed * bool(is_by_arm)), values)

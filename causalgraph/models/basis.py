@@ -11,23 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from causalgraph.data.block import Array, Block, Floats, Ints
+from causalgraph.data.block import Block, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError
 from causalgraph.models.design import Design
-from causalgraph.models.terms import NUMBER, Factor, Feature, Term, feature_name, features_of
+from causalgraph.models.terms import NUMBER, Feature, Term, feature_name, features_of
 
 MOST_FEATURES = 3000
 MOST_DENSE_LEVELS = 32  # above this, sums by code are quicker than indicators
-_FIRST_JUMP = -1000  # codes below NUMBER tell a column's bends and jumps apart
-
-
-class Jump(NamedTuple):
-    """An indicator of a number column: that it is at a value, or above it."""
-
-    column: str
-    value: float
-    is_step: bool
+_LEARNED = -1000  # codes below NUMBER tell a column's bends apart
 
 
 class Learned(NamedTuple):
@@ -50,13 +42,11 @@ class Basis:
     centres: Mapping[str, float]
     wide: Mapping[str, int] = field(default_factory=dict)  # the number of levels
     knots: Mapping[str, Floats] = field(default_factory=dict)
-    jumps: Mapping[Factor, Jump] = field(default_factory=dict)  # what such factors stand for
-    # In a product a column is held within these, lest one far value be squared and extrapolated.
-    fences: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     centres_products: bool = True
     learned: tuple[Learned, ...] = ()
     coders: Mapping[str, Callable[[Block], Ints]] = field(default_factory=dict)  # of some `wide`
     ridge: Mapping[str, float] = field(default_factory=dict)  # the penalty on a main effect
+    twins: Mapping[str, tuple[str, float]] = field(default_factory=dict)  # see `untangled`
 
     @staticmethod
     def of(terms: Sequence[Term], sample: Sample) -> Basis:
@@ -78,25 +68,46 @@ class Basis:
         features = tuple(feature for term in dense for feature in features_of(term, sample))
         return Basis(tuple(terms), features, sample.centres, wide)
 
-    def plus(self, added: Sequence[Feature | Jump]) -> Basis:
-        """The basis with more features after its own."""
-        jumps, features = dict(self.jumps), []
-        for each in added:
-            if isinstance(each, Jump):
-                jumps[factor := (each.column, _FIRST_JUMP - len(jumps))] = each
-            features.append((factor,) if isinstance(each, Jump) else each)
-        terms = dict.fromkeys([*self.terms, *(tuple(name for name, _ in f) for f in features)])
-        return replace(self, terms=tuple(terms), features=(*self.features, *features), jumps=jumps)
+    def untangled(self, sample: Sample) -> Basis:
+        """The same model, with each of the sample's twins entering as its gap from the other."""
+        twins = {
+            name: (other, slope)
+            for name, (other, slope) in sample.twins.items()
+            if (name,) in self.terms and (other,) in self.terms
+        }
+        return replace(self, twins=twins) if twins else self
 
-    def widened(self, coef: Floats, count: int) -> Floats:
-        """Coefficients for this basis `plus` so many features, that predict the same."""
-        return np.insert(coef, np.full(count, 1 + len(self.features)), 0.0, axis=1)
+    def plus(self, added: Sequence[Feature]) -> Basis:
+        """The basis with more features after its own."""
+        terms = dict.fromkeys([*self.terms, *(tuple(name for name, _ in f) for f in added)])
+        return replace(self, terms=tuple(terms), features=(*self.features, *added))
+
+    def holds(self, other: Basis) -> bool:
+        """Whether it has all of another basis's features, and they can be told apart."""
+        return len(set(self._keys)) == self.width and set(other._keys) <= set(self._keys)
+
+    def embedded(self, coef: Floats, wider: Basis) -> Floats:
+        """Coefficients that predict the same as these, for a basis that `holds` this one."""
+        if wider is self:
+            return coef
+        place = {key: at for at, key in enumerate(self._keys)}
+        return np.pad(coef, [(0, 0), (0, 1)])[:, [place.get(key, -1) for key in wider._keys]]
+
+    @cached_property
+    def _keys(self) -> list[Feature]:
+        bends = [
+            ((name, NUMBER - 1 - i),)
+            for name, knots in self.knots.items()
+            for i in range(len(knots) - 2)
+        ]
+        learned = [((name, _LEARNED),) for name in self._learned_names]
+        levels = [((name, code),) for name, count in self.wide.items() for code in range(count)]
+        return [(), *self.features, *bends, *learned, *levels]
 
     @cached_property
     def width(self) -> int:
         """The number of features, with the intercept."""
-        bends = sum(len(knots) - 2 for knots in self.knots.values())
-        return 1 + len(self.features) + bends + len(self._learned_names) + sum(self.wide.values())
+        return len(self._keys)
 
     @property
     def _learned_names(self) -> list[str]:
@@ -115,30 +126,16 @@ class Basis:
         """The design matrix of a block."""
         return block.remembered(self, lambda: self._build(block))
 
-    def fenced(self, block: Block, name: str) -> Array:
-        """A column as it enters products."""
-        values = block.columns[name]
-        return values.clip(*self.fences[name]) if name in self.fences else values
-
     def layout(self, sample: Sample) -> list[tuple[str, Feature]]:
         """The name and factors of every column of the design, in order."""
 
         def name_of(feature: Feature) -> str:
-            if jump := self.jumps.get(feature[0]):
-                return f"{jump.column}[{'>' if jump.is_step else '='} {jump.value:g}]"
-            if feature[0][0] in self.coders:
-                return f"{feature[0][0]}[{feature[0][1]}]"
-            return feature_name(feature, sample)
+            name, code = feature[0] if feature else ("Intercept", _LEARNED)
+            if code < NUMBER:
+                return name if code == _LEARNED else f"{name}[bend {NUMBER - code}]"
+            return f"{name}[{code}]" if name in self.coders else feature_name(feature, sample)
 
-        bends = [
-            (f"{name}[bend {i + 1}]", ((name, NUMBER - 1 - i),))
-            for name, knots in self.knots.items()
-            for i in range(len(knots) - 2)
-        ]
-        levels = [((name, code),) for name, count in self.wide.items() for code in range(count)]
-        plain, wide = ([(name_of(f), f) for f in each] for each in (self.features, levels))
-        learned = [(name, ((name, _FIRST_JUMP),)) for name in self._learned_names]
-        return [("Intercept", ()), *plain, *bends, *learned, *wide]
+        return [(name_of(feature), feature) for feature in self._keys]
 
     def describe(self) -> str:
         """The terms in words."""
@@ -148,11 +145,19 @@ class Basis:
 
     def expansion(self, feature: Feature) -> Iterator[tuple[Feature, float]]:
         """A feature as a sum of multiples of features in the user's own, uncentred units."""
+        if twin := self._twin(feature):
+            yield ((twin[0], NUMBER),), -twin[1]
+            yield (), twin[1] * self.centres[twin[0]]
         if feature not in self.centred:
             yield feature, 1.0
             return
         for kept, dropped in _parts(feature):
             yield kept, prod(-self.centres[name] for name, _ in dropped)
+
+    def _twin(self, feature: Feature) -> tuple[str, float] | None:
+        return (
+            self.twins.get(feature[0][0]) if len(feature) == 1 and feature[0][1] == NUMBER else None
+        )
 
     @cached_property
     def centred(self) -> frozenset[Feature]:
@@ -182,13 +187,9 @@ class Basis:
         dense = np.empty((start, len(block)))
         dense[0] = 1
         for row, feature in zip(dense[1:], self.features, strict=False):
-            if jump := self.jumps.get(feature[0]):
-                compare = np.greater if jump.is_step else np.equal
-                compare(block.columns[jump.column], jump.value, out=row)
-                continue
             is_centred = feature in self.centred
             for place, (name, code) in enumerate(feature):
-                values = self.fenced(block, name) if len(feature) > 1 else block.columns[name]
+                values = block.columns[name]
                 out = None if place else row
                 if code == NUMBER:
                     factor = np.subtract(values, self.centres[name] if is_centred else 0.0, out=out)
@@ -196,6 +197,8 @@ class Basis:
                     factor = np.equal(values, code, out=out)
                 if place:
                     row *= factor
+            if twin := self._twin(feature):
+                row -= twin[1] * (block.columns[twin[0]] - self.centres[twin[0]])
         at = 1 + len(self.features)
         for name, mix in self._bends.items():
             above = block.columns[name] - self.knots[name][:, None]

@@ -1,4 +1,4 @@
-"""Cross-fitting, for scikit-learn estimators and on request: no row is predicted by its own fit."""
+"""Cross-fitting, in which no row is predicted by a fit that saw it (Chernozhukov and others 2018)."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats, Ints, Mask
+from causalgraph.data.block import Block, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError
-from causalgraph.models.families import Logistic
-from causalgraph.models.fitted import Fitted, Given, Response, Summary, summarise
+from causalgraph.models.fitted import Fitted, Response, Summary, summarise
 
 Fit = Callable[[Sample], Sequence[Fitted]]
 
@@ -93,53 +92,3 @@ def _folds(block: Block, count: int, is_clustered: bool) -> Ints:
     fold = np.empty(len(first), int)
     fold[np.lexsort((first, block.t[first]))] = np.arange(len(first)) % count
     return fold[unit]
-
-
-def is_learner(model: object) -> bool:
-    """Whether the model is a scikit-learn estimator."""
-    return hasattr(model, "fit") and hasattr(model, "get_params") and not isinstance(model, type)
-
-
-def fit_learner(learner: Any, sample: Sample, response: Response, seed: int) -> Fitted:
-    """A seeded clone of a scikit-learn estimator, fitted on the covariates in their own units."""
-    from sklearn.base import clone, is_classifier
-
-    kind, is_class = type(learner).__name__, isinstance(response.family, Logistic)
-    classifies = is_classifier(learner) or hasattr(learner, "predict_proba")
-    if classifies and not (is_class and hasattr(learner, "predict_proba")):
-        need = "a classifier with predict_proba" if is_class else "a regressor"
-        raise MethodError(f"{kind} cannot be the model of {response.name}, which needs {need}.")
-    learner = clone(learner)
-    unseeded = [
-        k for k, v in learner.get_params().items() if k.endswith("random_state") and v is None
-    ]
-    learner.set_params(**dict.fromkeys(unseeded, seed))
-    names, levels = sample.covariates, sample.levels
-
-    def matrix(block: Block) -> Floats:
-        parts: list[Floats | Mask] = [
-            block.columns[name][:, None] == np.arange(len(levels[name]))
-            if name in levels
-            else block.columns[name][:, None]
-            for name in names
-        ]
-        return np.hstack(parts, dtype=float)
-
-    block = sample.whole("A scikit-learn model")
-    block = block if response.rows is None else block.take(response.rows(block))
-    y = response.values(block).astype(int if classifies else float)
-    if len(y) and np.ptp(y) == 0 and response.family.predictors == 1:  # classifiers refuse this
-        return Given(lambda block: np.full(len(block), float(y[0])))
-    step = f"{learner.steps[-1][0]}__" if hasattr(learner, "steps") else ""
-    weights = {f"{step}sample_weight": response.weight(block)} if sample.is_weighted else {}
-    try:
-        learner.fit(matrix(block), y, **weights)
-    except (TypeError, ValueError) as error:
-        raise MethodError(
-            f"{kind} could not be fitted as the model of {response.name}: {error} "
-            "Change its settings, or use another model."
-        ) from error
-    if not classifies:
-        return Given(lambda block: learner.predict(matrix(block)))
-    codes = np.equal.outer(np.arange(1, response.family.predictors + 1), learner.classes_)
-    return Given(lambda block: codes @ learner.predict_proba(matrix(block)).T)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +62,8 @@ class Variable:
     cuts: Floats = field(default_factory=lambda: np.empty(0))
     scores: Floats = field(default_factory=lambda: np.empty((2, 0)))  # values, and their scores
     shapes: tuple[Shape, ...] = (Shape.LEVEL,)
+    distinct: int = 0  # how many values a number has
+    is_arm: bool = False  # it is a treatment with levels
 
     @staticmethod
     def of(name: str, read: Callable[[Block], Array], block: Block) -> Variable:
@@ -85,7 +87,9 @@ class Variable:
         scores = np.array([knots, ndtri(np.interp(knots, distinct, ranks))])
         cuts = (distinct[gaps] + distinct[gaps + 1]) / 2
         shapes = tuple(set(Shape) - {Shape.LEVEL}) if len(distinct) > 2 else (Shape.STEP,)
-        return Variable(name, read, (), centre, scale, cuts, scores, tuple(sorted(shapes)))
+        return Variable(
+            name, read, (), centre, scale, cuts, scores, tuple(sorted(shapes)), len(distinct)
+        )
 
     @property
     def is_category(self) -> bool:
@@ -127,23 +131,51 @@ class Variable:
         }[factor.shape]
 
 
-def variables_of(sample: Sample, block: Block) -> list[Variable]:
-    """A variable for each covariate, with its cuts from the block's rows."""
+def variables_of(sample: Sample, block: Block, names: Sequence[str]) -> list[Variable]:
+    """A variable for each of these covariates, with its cuts from the block's rows."""
     found = []
-    for name in sample.informative:
-        labels = sample.levels.get(name, ())
-
-        def read(block: Block, name: str = name) -> Array:
-            return block.columns[name]
-
+    for name in names:
+        labels, read = sample.levels.get(name, ()), partial(_column, name)
         if len(labels) > 2:
             found.append(Variable(name, read, labels))
             continue
         variable = replace(Variable.of(name, read, block), labels=labels)
         if name == sample.treatment and len(variable.shapes) > 1:  # a dose must have a slope
             variable = replace(variable, shapes=(Shape.LINE, Shape.SQUARE, Shape.HINGE))
-        found.append(variable)
+        found.append(replace(variable, is_arm=name == sample.treatment and bool(sample.arms)))
     return found
+
+
+def gaps_of(sample: Sample, block: Block) -> list[Variable]:
+    """A variable for the difference between each pair of twins, such as a duration."""
+    return [
+        Variable.of(f"({name} - {other})", partial(_gap, name, other, slope), block)
+        for name, (other, slope) in sample.twins.items()
+    ]
+
+
+def calendar_of(sample: Sample) -> list[Variable]:
+    """The weekday, hour and month of each date among the covariates."""
+    dates = [name for name in sample.informative if name in sample.dates]
+    cycles = {"weekday": ("D", 7), "hour": ("h", 24), "month": ("M", 12)}
+    return [
+        Variable(f"{part} of {name}", partial(_in_cycle, name, *cycle))
+        for name in dates
+        for part, cycle in cycles.items()
+    ]
+
+
+def _column(name: str, block: Block) -> Array:
+    return block.columns[name]
+
+
+def _gap(name: str, other: str, slope: float, block: Block) -> Array:
+    return block.columns[name] - slope * block.columns[other]
+
+
+def _in_cycle(name: str, unit: str, length: int, block: Block) -> Array:
+    times = block.columns[name].astype(np.int64).astype("M8[s]")
+    return times.astype(f"M8[{unit}]").astype(np.int64) % length
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +184,10 @@ class Products:
 
     variables: Sequence[Variable]
     products: Sequence[Product]
+
+    def without_arm(self, product: Product) -> Product:
+        """The product's factors of covariates."""
+        return tuple(factor for factor in product if not self.variables[factor.variable].is_arm)
 
     @property
     def names(self) -> tuple[str, ...]:

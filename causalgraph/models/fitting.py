@@ -12,9 +12,10 @@ from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError
 from causalgraph.models.basis import Basis, Learned
-from causalgraph.models.crossfit import DEFAULT_FOLDS, cross_fit, fit_learner, is_learner
+from causalgraph.models.crossfit import DEFAULT_FOLDS, cross_fit
 from causalgraph.models.families import Family, Logistic
 from causalgraph.models.fitted import Fitted, HeldAt, Response, Rows
+from causalgraph.models.learners import fit_learner, gives_chances, is_learner
 from causalgraph.models.model import Frozen, Model
 from causalgraph.models.plain import Linear, Logit
 
@@ -24,8 +25,7 @@ AnyModel = Any
 
 def require_model(model: object, role: str) -> None:
     """Raise unless `model` can be the "propensity" or "outcome" model."""
-    predicts = hasattr(model, "predict") or hasattr(model, "predict_proba")
-    if isinstance(model, Model) or (is_learner(model) and predicts):
+    if isinstance(model, Model) or is_learner(model):
         return
     if not (role == "propensity" and isinstance(model, str)):
         column = ", the name of a column of known scores" if role == "propensity" else ""
@@ -62,7 +62,7 @@ def fit_models(
     elif (
         role == "propensity"
         and isinstance(responses[0].family, Logistic)
-        and not hasattr(model, "predict_proba")
+        and not gives_chances(model)
     ):
         raise MethodError(
             f"{type(model).__name__} cannot be the propensity model, which needs a classifier "

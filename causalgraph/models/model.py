@@ -108,12 +108,12 @@ class Frozen(Model):
             basis = replace(basis.plus(added), centres={**sample.centres, **basis.centres})
         known = {(f.response.name, f.response.family): f for f in self.starts if not f.is_separated}
         like = [known[key] for each in responses if (key := (each.name, each.family)) in known]
-        is_warm = len(like) == len(responses)
+        is_warm = len(like) == len(responses) and (not added or basis.holds(self.basis))
         fits = fit_glms(
             sample,
             basis,
             responses,
-            [self.basis.widened(fit.coef, len(added)) for fit in like] if is_warm else None,
+            [self.basis.embedded(fit.coef, basis) for fit in like] if is_warm else None,
             pseudo_rows=PSEUDO_ROWS if self.is_flexible else 0.0,
             corrects=self.is_flexible,
             like=like if is_warm and not added else (),

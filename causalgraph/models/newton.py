@@ -118,7 +118,8 @@ class _Search:
         assert inverse is not None
         step = inverse @ gradient
         gain = float(gradient @ step)
-        if is_slow := gain > self._gain / 10:
+        # A negative gain is rounding, which has swamped a curvature near 0.
+        if is_slow := not -self.tolerance <= gain <= self._gain / 10:
             self.borrowed = None
         self._best, self._gain = replace(at, loss=loss, inverse=inverse), gain
         if hessian is not None and self._axes is not None:

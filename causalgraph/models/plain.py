@@ -35,7 +35,7 @@ class Plain(Model):
         return self if self.terms is None else replace(self, terms=(*self.terms, column))
 
     def draft(self, sample: Sample, responses: Sequence[Response], focus: Rows | None) -> list[Glm]:
-        basis = Basis.of(read_terms(self.terms, sample.covariates), sample)
+        basis = Basis.of(read_terms(self.terms, sample.covariates), sample).untangled(sample)
         if all(type(response.family) is Family for response in responses):  # one step is exact
             return fit_glms(sample, basis, responses)
         return fit_glms(sample.pilot, basis, responses, pseudo_rows=steadying(sample))

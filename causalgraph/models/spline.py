@@ -1,39 +1,40 @@
-"""The default model: restricted cubic splines, and the products that the data ask for."""
+"""The smooth model: restricted cubic splines, and the products that the data ask for."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from causalgraph.data.block import Block, Mask
+from causalgraph.data.block import Block, Floats, Mask
 from causalgraph.data.sample import Sample
-from causalgraph.models.basis import Basis, Jump
+from causalgraph.models.basis import Basis
+from causalgraph.models.factors import Factor, Shape, Variable, variables_of
 from causalgraph.models.families import Logistic
 from causalgraph.models.fitted import Response, Rows
 from causalgraph.models.glm import Glm
 from causalgraph.models.model import Model, steadying
 from causalgraph.models.newton import fit_glms
-from causalgraph.models.selection import better_features
-from causalgraph.models.shapes import KNOT_QUANTILES, Shape
-from causalgraph.models.terms import read_terms
+from causalgraph.models.search import search
+from causalgraph.models.terms import NUMBER, read_terms
 
+# Harrell's quantiles (Regression Modeling Strategies), by the number of knots.
+_KNOT_QUANTILES = {
+    5: (0.05, 0.275, 0.5, 0.725, 0.95),
+    4: (0.05, 0.35, 0.65, 0.95),
+    3: (0.1, 0.5, 0.9),
+}
 _ROWS_PER_FEATURE = 6
-_LEAST_PILE = 5  # rows that the smallest group can expect at a value
-_MOST_ADDED = 40
-_MOST_ROUNDS = 4
 
 
 @dataclass(frozen=True)
 class Spline(Model):
-    """A logit or linear model that follows bends and interactions.
+    """A smooth logit or linear model, which follows bends and interactions.
 
     Each number column gets a restricted cubic spline with up to five knots, fewer in a small
-    sample, and an indicator for a value that many rows share, such as zero. Squares, products
-    and steps are added while they lower the BIC.
+    sample. Squares and products of two columns are chosen as by `Auto`.
 
     >>> cg.DoublyRobust(outcome=cg.Spline()).outcome
     Spline()
@@ -42,7 +43,7 @@ class Spline(Model):
     is_flexible: ClassVar[bool] = True
 
     def describe(self) -> str:
-        return "a regression on restricted cubic splines and products chosen by BIC"
+        return "a regression on restricted cubic splines and the products that the data ask for"
 
     def draft(self, sample: Sample, responses: Sequence[Response], focus: Rows | None) -> list[Glm]:
         pilot = sample.pilot
@@ -50,42 +51,54 @@ class Spline(Model):
         size = min(int(rows.sum()) for rows in _groups(responses, block))
         free = _free_to_bend(sample, responses, block)
         redundant = sum(name in sample.levels for name in sample.informative)
-        basis = _main_effects(
-            sample, block, free, focus, size, size / _ROWS_PER_FEATURE + redundant
+        focused = block if focus is None else block.take(focus(block))
+        basis = _main_effects(sample, focused, free, size / _ROWS_PER_FEATURE + redundant)
+        variables = [
+            replace(each, shapes=each.shapes[:1]) for each in variables_of(sample, block, free)
+        ]
+        chosen = search(pilot, basis, responses, variables, most_factors=2)
+        products = (
+            tuple(sorted(_as_column(factor, variables[factor.variable]) for factor in product))
+            for product in chosen.products
+            if len(product) == 2
         )
-        fit = partial(fit_glms, pilot, pseudo_rows=steadying(sample), corrects=True)
-        fits = fit(basis, responses)
-        room = min(_MOST_ADDED, int(size / 3) - (basis.width - redundant))
-        for _ in range(_MOST_ROUNDS):
-            if room <= 0 or not (added := better_features(pilot, fits, free, room)):
-                break
-            room -= len(added)
-            basis, starts = basis.plus(added), [basis.widened(f.coef, len(added)) for f in fits]
-            fits = fit(basis, responses, None if any(f.is_separated for f in fits) else starts)
-        return fits
+        basis = basis.plus(list(dict.fromkeys(products)))
+        starts, pseudo_rows = chosen.starts(basis), steadying(sample)
+        return fit_glms(pilot, basis, responses, starts, pseudo_rows=pseudo_rows, corrects=True)
 
 
-def _main_effects(
-    sample: Sample, block: Block, free: list[str], focus: Rows | None, size: int, most: float
-) -> Basis:
-    """Every column, with an indicator for each pile, and the knots that `most` features allow."""
-    rows = slice(None) if focus is None else np.flatnonzero(focus(block))
-    least = max(_LEAST_PILE / max(size, 1), 0.005)
-    # A dose gets no piles or fences: its slope and its curve must stay smooth.
-    shapes = {
-        name: Shape(block.columns[name][rows], np.inf if name == sample.treatment else least)
-        for name in free
-        if name not in sample.levels
-    }
-    piles = [Jump(name, value, False) for name, shape in shapes.items() for value in shape.piles]
-    fences = {n: f for n, each in shapes.items() if n != sample.treatment and (f := each.fences())}
-    basis = Basis.of(read_terms(None, sample.informative), sample).plus(piles)
-    basis = replace(basis, fences=fences)
-    for count in KNOT_QUANTILES:
-        knots = {n: k for n, shape in shapes.items() if len(k := shape.knots(count)) > 2}
-        if (bent := replace(basis, knots=knots)).width <= most:
-            return bent
+def _as_column(factor: Factor, variable: Variable) -> tuple[str, int]:
+    """The column or level that, beside the main effects, is the same as the factor."""
+    code = int(factor.at) if factor.shape is Shape.LEVEL else 1 if variable.labels else NUMBER
+    return variable.name, code
+
+
+def _main_effects(sample: Sample, block: Block, free: list[str], most: float) -> Basis:
+    """Every column, with the knots that `most` features allow."""
+    basis = Basis.of(read_terms(None, sample.informative), sample).untangled(sample)
+    bent = [name for name in free if name not in sample.levels and name not in basis.twins]
+    ordered = {name: np.sort(block.columns[name]) for name in bent}
+    for count in _KNOT_QUANTILES:
+        knots = {n: k for n, values in ordered.items() if len(k := _knots(values, count)) > 2}
+        if (wider := replace(basis, knots=knots)).width <= most:
+            return wider
     return basis
+
+
+def _knots(ordered: Floats, count: int) -> Floats:
+    """Up to `count` knots among sorted values; fewer than 3 allow no bend."""
+    distinct: Floats = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    if len(distinct) <= count:
+        return distinct
+
+    def quantiles(values: Floats, count: int) -> Floats:
+        places = np.array(_KNOT_QUANTILES[count]) * (len(values) - 1)
+        return np.asarray(np.interp(places, np.arange(len(values)), values))
+
+    if len(knots := np.unique(quantiles(ordered, count))) < count:
+        # Common values, such as zero earnings, have swallowed some of the quantiles.
+        knots = np.unique(np.append(knots[[0, -1]], quantiles(distinct, count)[1:-1]))
+    return knots
 
 
 def _free_to_bend(sample: Sample, responses: Sequence[Response], block: Block) -> list[str]:

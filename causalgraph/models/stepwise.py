@@ -97,13 +97,7 @@ def _grow(sample: Sample, fits: list[Glm], terms: Sequence[Term], threshold: flo
 def _with_term(sample: Sample, fits: list[Glm], term: Term) -> list[Glm]:
     old = fits[0].basis
     basis = Basis.of([*old.terms, term], sample)
-    # A new wide category goes last, and anything else after the old features.
-    starts = [
-        old.widened(fit.coef, basis.width - old.width)
-        if basis.wide == old.wide
-        else np.pad(fit.coef, [(0, 0), (0, basis.width - old.width)])
-        for fit in fits
-    ]
+    starts = [old.embedded(fit.coef, basis) for fit in fits]
     # A new term can change which products are centred, and with that the coefficients' meaning.
     is_same = basis.centred.intersection(old.features) == old.centred
     is_warm = is_same and not any(fit.is_separated for fit in fits)

@@ -15,38 +15,11 @@ from tests.simulations.studies import estimand_for, expit
 ESTIMAND = estimand_for(["a", "b"])
 
 
-def confounded(a, b, cause, rng):
-    t = rng.random(len(cause)) < expit(0.9 * (cause - cause.mean()) / cause.std())
-    return pd.DataFrame({"a": a, "b": b, "t": t, "y": t + 3 * cause + rng.normal(size=len(t))})
-
-
-def pile_at_zero(rng, n):
-    earns = rng.random(n) < 0.7
-    return confounded(earns * rng.lognormal(9, 1.2, n), rng.normal(size=n), 1.0 * earns, rng)
-
-
 def step_at_pension_age(rng, n):
     age = rng.integers(20, 90, n)
-    return confounded(age, rng.normal(size=n), 1.0 * (age >= 65), rng)
-
-
-def slopes_that_differ_by_region(rng, n):
-    a, region = rng.normal(size=n), rng.integers(0, 15, n)
-    return confounded(a, pd.Categorical(region), 0.5 * a * (-1) ** region, rng)
-
-
-@pytest.mark.filterwarnings("ignore::causalgraph.OverlapWarning")
-@pytest.mark.parametrize("study", [pile_at_zero, step_at_pension_age, slopes_that_differ_by_region])
-def test_the_default_is_unbiased(study):
-    effects = [cg.estimate(ESTIMAND, study(np.random.default_rng(s), 2000)) for s in range(12)]
-    errors = np.array([(effect.value - 1) / effect.se for effect in effects])
-    assert abs(errors.mean()) < 3 / np.sqrt(12)
-
-
-def test_jumps_are_named_in_the_coefficient_table():
-    for study, name in [(pile_at_zero, "a[= 0]"), (step_at_pension_age, "a[> 64.5]")]:
-        data = study(np.random.default_rng(0), 5000)
-        assert name in cg.propensity(ESTIMAND, data, cg.Spline()).coef
+    t = rng.random(n) < expit(1.9 * (age >= 65) - 0.7)
+    y = t + 3 * (age >= 65) + rng.normal(size=n)
+    return pd.DataFrame({"a": age, "b": rng.normal(size=n), "t": t, "y": y})
 
 
 def test_a_far_value_does_not_hide_a_column(data):

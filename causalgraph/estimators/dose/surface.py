@@ -11,12 +11,13 @@ from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.estimators.dose.curve import at_doses, choose_curve, spline_basis
 from causalgraph.models import Auto, Spline
-from causalgraph.models.crossfit import DEFAULT_FOLDS, cross_fit, fit_learner
+from causalgraph.models.crossfit import DEFAULT_FOLDS, cross_fit
 from causalgraph.models.design import Design
 from causalgraph.models.families import Family, Logistic
 from causalgraph.models.fitted import Fitted, Given, HeldAt, Response, Rows
 from causalgraph.models.fitting import AnyModel, fit_models
 from causalgraph.models.glm import Glm
+from causalgraph.models.learners import fit_learner
 from causalgraph.models.model import Model
 from causalgraph.models.newton import PSEUDO_ROWS, fit_glms
 from causalgraph.models.terms import NUMBER

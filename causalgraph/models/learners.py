@@ -1,0 +1,142 @@
+"""scikit-learn estimators as nuisance models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causalgraph.data.block import Block, Floats
+from causalgraph.data.sample import Sample
+from causalgraph.errors import MethodError
+from causalgraph.models.families import Logistic
+from causalgraph.models.fitted import Fitted, Given, Response
+
+
+def is_learner(model: object) -> bool:
+    """Whether the model is a scikit-learn estimator that predicts."""
+    if isinstance(model, type) or not (hasattr(model, "fit") and hasattr(model, "get_params")):
+        return False
+    # A stack shows its methods only once it is fitted, but its class has them.
+    return any(hasattr(each, "predict") for each in (model, type(model))) or hasattr(
+        model, "predict_proba"
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Inputs:
+    """The covariates in their own units, in the layouts that a learner may want."""
+
+    names: tuple[str, ...]
+    levels: Mapping[str, tuple[Any, ...]]
+
+    def matrix(self, block: Block) -> Floats:
+        """An array, with an indicator for each level of a category."""
+        parts = [
+            block.columns[name][:, None] == np.arange(len(self.levels[name]))
+            if name in self.levels
+            else block.columns[name][:, None]
+            for name in self.names
+        ]
+        return np.hstack(parts, dtype=float)
+
+    def frame(self, block: Block) -> pd.DataFrame:
+        """A frame with the columns as they were given."""
+        return pd.DataFrame(
+            {
+                name: pd.Categorical.from_codes(block.columns[name], pd.Index(self.levels[name]))
+                if name in self.levels
+                else block.columns[name]
+                for name in self.names
+            }
+        )
+
+    def indicators(self, block: Block) -> pd.DataFrame:
+        """A frame with an indicator for each level, such as `region_north`."""
+        return pd.get_dummies(self.frame(block), dtype=float)
+
+
+def fit_learner(learner: Any, sample: Sample, response: Response, seed: int) -> Fitted:
+    """A seeded clone of a scikit-learn estimator, fitted to the response.
+
+    Nothing says whether an estimator indexes its input by position or by name, so it gets the
+    first layout that it accepts.
+    """
+    kind, is_class = type(learner).__name__, isinstance(response.family, Logistic)
+    classifies = gives_chances(learner)
+    if classifies and not is_class:
+        raise MethodError(
+            f"{kind} cannot be the model of {response.name}, which needs a regressor."
+        )
+    block = sample.whole("A scikit-learn model")
+    block = block if response.rows is None else block.take(response.rows(block))
+    y = response.values(block).astype(int if classifies else float)
+    if len(y) and np.ptp(y) == 0 and response.family.predictors == 1:  # classifiers refuse this
+        return Given(lambda block: np.full(len(block), float(y[0])))
+    weights = {_weight_keyword(learner): response.weight(block)} if sample.is_weighted else {}
+    inputs, errors = _Inputs(sample.covariates, sample.levels), []
+    layouts: list[Callable[[Block], Any]] = [inputs.matrix, inputs.frame, inputs.indicators]
+    for layout in layouts:
+        try:
+            (fitted := _seeded(learner, seed)).fit(layout(block), y, **weights)
+            break
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            errors.append(error)
+    else:
+        raise MethodError(
+            f"{kind} could not be fitted as the model of {response.name}: {errors[-1]} "
+            "Change its settings, or use another model."
+        ) from errors[-1]
+    if not classifies:
+        return Given(lambda block: fitted.predict(layout(block)))
+    if not hasattr(fitted, "predict_proba"):
+        raise MethodError(
+            f"{kind} cannot be the model of {response.name}, which needs a classifier with "
+            "predict_proba."
+        )
+    codes = np.equal.outer(np.arange(1, response.family.predictors + 1), fitted.classes_)
+    return Given(lambda block: codes @ fitted.predict_proba(layout(block)).T)
+
+
+def gives_chances(learner: Any) -> bool:
+    """Whether the learner can be a model of classes."""
+    from sklearn.base import is_classifier
+
+    return bool(is_classifier(learner) or hasattr(learner, "predict_proba"))
+
+
+def _seeded(learner: Any, seed: int) -> Any:
+    """A clone in which every estimator and splitter that has no seed gets this one."""
+    from sklearn.base import clone
+
+    learner = clone(learner)
+    for part in _parts(learner):
+        if getattr(part, "random_state", 0) is None:
+            if hasattr(part, "set_params"):
+                part.set_params(random_state=seed)
+            else:
+                part.random_state = seed
+    return learner
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if hasattr(value, "get_params") and not isinstance(value, type):
+        yield value
+        value = value.get_params(deep=False)
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _parts(each)
+    elif hasattr(value, "get_n_splits"):
+        yield value
+
+
+def _weight_keyword(learner: Any) -> str:
+    """The keyword of `fit` that takes weights through searches and pipelines to the last step."""
+    if hasattr(learner, "steps"):
+        name, last = learner.steps[-1]
+        return f"{name}__{_weight_keyword(last)}"
+    is_search = hasattr(learner, "param_grid") or hasattr(learner, "param_distributions")
+    return _weight_keyword(learner.estimator) if is_search else "sample_weight"
