@@ -93,8 +93,9 @@ def test_intervals_cover_when_neighbours_share_noise():
 def test_households_as_ties_or_also_as_clusters_count_once():
     data, ties = study("households", 2000, 0)
     network, data = cg.Network(ESTIMAND, ties, "id"), data.assign(home=data.id // 5)
-    clustered = cg.estimate(network, data, cluster="home").spillover.se
-    assert cg.estimate(network, data).spillover.se == pytest.approx(clustered, rel=0.03)
+    method = cg.DoublyRobust(cg.Logit(), cg.Linear())  # Auto's choice of terms heeds the clusters
+    clustered = cg.estimate(network, data, method, cluster="home").spillover.se
+    assert cg.estimate(network, data, method).spillover.se == pytest.approx(clustered, rel=0.03)
 
 
 def test_labels_order_units_and_repeats_do_not_matter():
