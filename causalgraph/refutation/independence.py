@@ -1,6 +1,6 @@
 """A test that two columns are independent given others, whatever their kinds.
 
-Each is fitted on the others by splines. If they are independent, the product of their residuals
+Each is fitted on the others by `Auto`. If they are independent, the product of their residuals
 has a mean of zero, even where one of the two fits is wrong: the generalised covariance measure of
 Shah and Peters (2020).
 
@@ -21,17 +21,15 @@ from causalgraph.data.block import Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.errors import DataError
 from causalgraph.inference.covariance import standard_error
-from causalgraph.models import Spline
+from causalgraph.models import Auto
 from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Response
+from causalgraph.models.fitted import Fitted, Response
 from causalgraph.models.fitting import fit_models
-from causalgraph.models.glm import Glm
-from causalgraph.models.newton import PSEUDO_ROWS, fit_glms
 from causalgraph.refutation.check import p_beyond
 
 _MOST_LEVELS = 12
 _LEAST_ROWS = 20
-_MOST_BENDS = 100
+_LEAST_FREE = 0.25  # a fit that uses up more of the rows is as good as exact
 # A correlation this small is what two imperfect fits leave, and no number of rows makes it count.
 _NEGLIGIBLE = 0.01
 _ABSOLUTE_SHARE = 0.2  # of the error rate, for links that rise and then fall
@@ -73,17 +71,16 @@ class Residuals:
         ]
         if not responses:
             raise DataError(f"{column} is constant")
-        fits = _fit_splines(sample, responses)
-        linear = _scaled_residuals(sample, fits)
-        free = 1 - fits[0].rank / len(block)
-        if not linear or free < 0.2:
+        fits = fit_models(Auto(), sample, responses, "outcome")
+        linear = _scaled_residuals(sample, fits, responses)
+        free = 1 - sample.gather(fits[0].leverage).mean()
+        if not linear or free < _LEAST_FREE:
             raise DataError(f"nothing is left of {column}")
-        distance = [_response(sample, np.abs(linear[0]), True)]
-        absolute = (
-            _scaled_residuals(sample, fit_glms(sample, fits[0].basis, distance))
-            if is_number
-            else []
-        )
+        absolute = []
+        if is_number:
+            size = [_response(sample, np.abs(linear[0]), True)]
+            fits = fit_models(fits[0].frozen(), sample, size, "outcome")
+            absolute = _scaled_residuals(sample, fits, size)
         return Residuals(linear, absolute, free)
 
 
@@ -117,29 +114,16 @@ def _correlated(sample: Sample, pair: Pair, free: float) -> Dependence:
     return Dependence(correlation, p_beyond(correlation, _NEGLIGIBLE, se, df))
 
 
-def _fit_splines(sample: Sample, responses: list[Response]) -> list[Glm]:
-    fits: list[Glm] = fit_models(Spline(), sample, responses, "outcome")  # type: ignore[assignment]
-    basis = fits[0].basis
-    # A test can see a shape too slight to matter to an estimate, so it needs more knots.
-    bends = min(_MOST_BENDS, sample.n // 40) // max(len(basis.knots), 1)
-    if not basis.knots or (count := min(int(sample.n ** (1 / 3)), 2 + bends)) <= 5:
-        return fits
-    shares, columns = np.linspace(0.01, 0.99, count), sample.whole("A test").columns
-    knots = {
-        name: max(own, np.unique(np.quantile(columns[name], shares)), key=len)
-        for name, own in basis.knots.items()
-    }
-    return fit_glms(sample, replace(basis, knots=knots), responses, pseudo_rows=PSEUDO_ROWS)
-
-
-def _scaled_residuals(sample: Sample, fits: list[Glm]) -> list[Floats]:
+def _scaled_residuals(
+    sample: Sample, fits: list[Fitted], responses: list[Response]
+) -> list[Floats]:
     """The scaled residuals of the fits that leave any."""
     weight, found = sample.gather(lambda block: block.w), []
-    for fit in fits:
-        values = sample.gather(fit.response.values)
+    for fit, response in zip(fits, responses, strict=True):
+        values = sample.gather(response.values)
         residual = values - sample.gather(fit.predict)[0]
         variance = np.average(residual**2, weights=weight)
-        if variance > (1e-3 if isinstance(fit.response.family, Logistic) else 1e-12) * values.var():
+        if variance > (1e-3 if isinstance(response.family, Logistic) else 1e-12) * values.var():
             found.append(residual / np.sqrt(variance))
     return found
 

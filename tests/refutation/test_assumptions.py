@@ -83,6 +83,24 @@ def test_a_shape_that_splines_miss_is_not_taken_for_an_edge_and_hides_none(shape
     assert verdict("implications", linked, estimand).p_value < 0.01
 
 
+def test_small_studies_with_a_large_step_raise_no_false_alarm():
+    estimand, found = cg.identify(cg.Graph("{a b} -> {t y side}; t -> y"), "t", "y"), []
+    for seed in range(100, 112):
+        data = study(300, seed)
+        step = 6 * ((data.a > 0) & (data.b > 0))
+        found.append(
+            verdict("implications", data.assign(y=data.y + step, side=data.side + step), estimand)
+        )
+    assert sum(each.p_value < 0.04 for each in found) <= 2
+
+
+def test_a_small_study_is_seldom_told_that_a_hidden_confounder_is_harmless():
+    found = [verdict("implications", study(600, seed, "hidden", "side")) for seed in range(12)]
+    statuses = [each.status for each in found]
+    assert statuses.count("passed") <= 1
+    assert "may be related too" in found[statuses.index("inconclusive")].message
+
+
 def test_clusters_widen_the_tests():
     studies = [study(1000, seed, "clusters", "whole clusters") for seed in range(10)]
     naive, clustered = (
@@ -165,6 +183,7 @@ def test_balance_fails_on_a_covariate_left_out_and_not_on_chance():
         assert each.status == ("inconclusive" if each.statistic > 0.1 else "passed")
 
 
+@pytest.mark.filterwarnings("ignore:The scores are badly calibrated")
 def test_heavier_weights_never_help_balance_to_pass():
     data, estimand = study(2000, 1), cg.identify(cg.Graph("c -> {t y}; t -> y"), "t", "y")
     heavy = data.index[data.t == 0][:15]

@@ -215,6 +215,7 @@ def test_the_general_bound_starts_at_the_reported_effect(traits, method, keyword
 
 
 @pytest.mark.parametrize("method", [None, cg.Regression(cg.Linear()), cg.Matching()])
+@pytest.mark.filterwarnings("ignore:One row carries")
 def test_the_result_never_contradicts_the_interval(method):
     verdicts = set()
     for seed in range(12):

@@ -25,7 +25,9 @@ from causalgraph.identification import Estimand, identify
 from causalgraph.refutation.check import Check, Trial, offers
 from causalgraph.refutation.independence import Residuals, dependence
 from causalgraph.refutation.rows import fetch, in_memory, on_frame, on_rows, positions, spare_name
-from causalgraph.refutation.verdict import Verdict
+from causalgraph.refutation.verdict import Status, Verdict
+
+_SUGGESTIVE = 0.2  # a second link with a lower p-value bars calling the first harmless
 
 Pair = tuple[str, str]
 
@@ -148,11 +150,21 @@ def _judged(
 ) -> Verdict:
     """The verdict on a table with broken independencies: failed if one can bias the effect."""
     broken = _pairs(table[table["p_value"] < alpha])
-    direct = _direct_links(estimand, table, broken, given, test, alpha)
+    links = _direct_links(estimand, table, broken, given, test)
+    direct = {pair for pair, p in links.items() if p < alpha}
     meanings = {pair: _meaning(estimand, pair, given[pair], direct) for pair in broken}
     # The first is a link that can bias the effect if there is one, and else a direct one.
     first = min(broken, key=lambda pair: (not meanings[pair][0], pair not in direct))
     can_bias, meaning = meanings[first]
+    status: Status = "failed" if can_bias else "passed"
+    suggested = {pair for pair, p in links.items() if p < _SUGGESTIVE}
+    if not can_bias and first in direct and _meaning(estimand, first, given[first], suggested)[0]:
+        weak = listing(f"({x}, {y})" for x, y in sorted(suggested - direct))
+        status = "inconclusive"
+        meaning = (
+            f"alone that is harmless, but {weak} may be related too, which would point to a hidden "
+            "confounder, and more rows would tell"
+        )
     a, b, held, correlation, p, _ = table.iloc[broken.index(first)]
     others = [f"({x}, {y})" for x, y in broken if (x, y) != first]
     message = (
@@ -160,7 +172,7 @@ def _judged(
         f"they are related (partial correlation {correlation:.2f})"
         f"{f', as are {listing(others, 3)}' if others else ''}{scope}; {meaning}."
     )
-    return Verdict("failed" if can_bias else "passed", message, float(correlation), float(p), table)
+    return Verdict(status, message, float(correlation), float(p), table)
 
 
 def _direct_links(
@@ -169,9 +181,8 @@ def _direct_links(
     broken: list[Pair],
     given: dict[Pair, tuple[str, ...]],
     test: Callable[[list[Independence]], pd.DataFrame],
-    alpha: float,
-) -> set[Pair]:
-    """The links that remain with the adjustment set and the treatment held fixed.
+) -> dict[Pair, float]:
+    """The p-value of each link with the adjustment set and the treatment held fixed.
 
     The other pairs of a node with a broken one are tested again as well. They are few, so a second
     link that would reveal a hidden confounder pays a small correction for their number.
@@ -189,7 +200,7 @@ def _direct_links(
         dict(zip(_pairs(t), t["correlation"].abs(), strict=True)) for t in (table, again)
     )
     undiminished = {pair for pair in broken if after.get(pair, 1) >= before[pair] / 2}
-    return undiminished.union(_pairs(again[again["p_value"] < alpha]))
+    return dict(zip(after, again["p_value"], strict=True)) | dict.fromkeys(undiminished, 0.0)
 
 
 def _meaning(
