@@ -39,6 +39,7 @@ class Effect(Printable, Result):
 
     # What `plot` can draw, the default first, each with its caption in a report.
     plot_kinds: ClassVar[Mapping[str, str]] = {"effect": "The estimate and its interval."}
+    noun: ClassVar[str] = "effect"  # what the sentence calls it, such as "direct effect"
 
     request: Request
     fit: Fit
@@ -186,7 +187,7 @@ class Effect(Printable, Result):
     def sentence(self) -> str:
         """The answer in words, with its interval and population."""
         return (
-            f"The effect of {self.comparison} on {self.estimand.outcome} is "
+            f"The {self.noun} of {self.comparison} on {self.estimand.outcome} is "
             f"{_SCALE_WORDS[self.scale]}{number(self.value)}{self._unit} ({100 * self.level:g}% "
             f"interval {number(self.ci[0])} to {number(self.ci[1])}), for {self.population}."
         )
