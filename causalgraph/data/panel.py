@@ -1,15 +1,16 @@
-"""From one row for each unit and period to checked period-by-unit arrays."""
+"""From the rows of a panel, or of repeated cross-sections, to checked period-by-unit arrays."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Ints, Mask
+from causalgraph.data.block import Block, Floats, Ints, Mask
 from causalgraph.data.periods import moments
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
@@ -28,20 +29,30 @@ class PanelData:
 
     units: pd.Index[Any]
     periods: pd.Index[Any]
-    y: Floats  # NaN where the unit was not seen
+    y: Floats  # the mean of a unit-period's rows; NaN if it has none
     start: Ints  # the position of each unit's first treated period
     weight: Floats
     cluster: Ints  # each unit's key; its own, if there are no clusters
     sample: Sample
     block: Block  # all of the sample's rows
-    row: Ints  # by period and unit, the position in `block`
-    is_uneven: bool
+    row: Ints  # by period and unit, the position in `block` of one of its rows; -1 if none
+    leader: Ints | None  # in cross-sections, that position for each row's unit-period
     left_out: tuple[str, ...] = ()  # each completes "leaving out ..."
 
     @property
     def is_treated(self) -> Mask:
         """Which units are treated within these periods."""
         return self.start < len(self.periods)
+
+    @property
+    def is_two_groups(self) -> bool:
+        """Whether these are cross-sections of just two groups, which cannot serve as clusters."""
+        return self.leader is not None and len(self.units) == 2
+
+    @cached_property
+    def counts(self) -> Ints:
+        """The number of rows, by period and unit."""
+        return (self.row >= 0) * (1 if self.leader is None else np.bincount(self.leader)[self.row])
 
     def named(self, units: Mask) -> str:
         """Some units, counted and named for a message."""
@@ -74,7 +85,8 @@ class PanelData:
             raise DataError(
                 f"No unit's {self.sample.treatment!r} is seen to come on while another unit stays "
                 f"untreated{after}. A panel needs periods before the treatment, and untreated "
-                "units to compare with. The treatment must be on only in the treated periods."
+                "units to compare with. The treatment must be on only in the treated periods. If "
+                "each period has different people, the unit is their group, such as the state."
             )
         if end == len(self.y):
             return self
@@ -89,49 +101,53 @@ class PanelData:
 
 
 def read_panel(
-    source: Source, reading: Reading, columns: Sequence[str], fixed: Sequence[str] = ()
+    source: Source,
+    reading: Reading,
+    columns: Sequence[str],
+    by: str | None = None,
+    cross_sections: bool | None = None,
 ) -> PanelData:
-    """The panel in the unit, time, treatment, outcome and covariate `columns`.
-
-    Weights, clusters and the `fixed` columns may not change within a unit.
-    """
+    """The panel in the unit, time, treatment, outcome and covariate `columns`."""
     unit, time, treatment, outcome, *covariates = columns
-    fixed = [name for name in (reading.weights, reading.cluster, *fixed) if name is not None]
-    names = list(dict.fromkeys([*columns, *fixed, *reading.categorical]))
+    others = [name for name in (reading.weights, reading.cluster, by) if name is not None]
+    names = list(dict.fromkeys([*columns, *others, *reading.categorical]))
     identifiers = [unit, *filter(None, [reading.cluster])]
     given = source.table(names, identifiers=identifiers).whole("A panel")
-    frame, places, periods, units, is_uneven = _placed(given, unit, time, reading.missing == "drop")
-    shape = len(periods), len(units)
+    frame, places, periods, units, notes = _placed(given, unit, time, reading.missing == "drop")
+    is_grouped = _are_cross_sections(frame[outcome], places, periods, units, cross_sections)
     sample = prepare(source.with_rows(frame), reading, treatment, outcome, covariates)
-    block = dosed = sample.whole("A panel")
+    block = dosed = _on_or_off(sample)
     if len(block) < len(frame):  # a row without its outcome still tells when the treatment starts
         alone = replace(reading, weights=None, cluster=None)
-        told = prepare(source.with_rows(frame), alone, treatment, None, ())
-        dosed = _on_or_off(told)
-    _on_or_off(sample)
-    for name in fixed:
+        dosed = _on_or_off(prepare(source.with_rows(frame), alone, treatment, None, ()))
+    for name in filter(None, [reading.cluster] if is_grouped else others):
         _require_fixed(frame[name], places % len(units), units)
+    start = _starts(dosed.t, places[dosed.row], treatment, periods, units)
 
-    def grid(rows: Block, values: Array, absent: float) -> Array:
-        filled = np.full(shape[0] * shape[1], absent)
-        filled[places[rows.row]] = values
-        return filled.reshape(shape)
-
-    status = grid(dosed, dosed.t, -1)
-    start = _starts(status, treatment, periods, units)
-    row = grid(block, np.arange(len(block)), -1)
+    shape, places = (len(periods), len(units)), places[block.row]
+    row = np.full(shape, -1)
+    row.ravel()[places] = np.arange(len(block))
+    weight, total = (
+        np.bincount(places, each, row.size).reshape(shape) for each in (block.w, block.w * block.y)
+    )
     last = row.max(axis=0)
+    if is_grouped:
+        size = len(block) / (row >= 0).sum()
+        notes.append(
+            f"The data are read as repeated cross-sections, with {size:,.1f} rows for each {unit} "
+            f"and {time} on average. Their means are compared."
+        )
     panel = PanelData(
-        units,
-        periods,
-        grid(block, block.y, np.nan),
-        start,
-        block.w[last],
-        block.cluster[last] if sample.is_clustered else np.arange(len(units)),
-        replace(sample, n_given=len(given)),
-        block,
-        row,
-        is_uneven,
+        units=units,
+        periods=periods,
+        y=total / np.where(row >= 0, weight, np.nan),
+        start=start,
+        weight=weight.sum(axis=0) / np.maximum((row >= 0).sum(axis=0), 1),
+        cluster=block.cluster[last] if sample.is_clustered else np.arange(len(units)),
+        sample=replace(sample, n_given=len(given), notes=(*sample.notes, *notes)),
+        block=block,
+        row=row,
+        leader=row.ravel()[places] if is_grouped else None,
     )
     # Without the period just before, a unit has no base, and its start may be hidden.
     base = row[np.clip(start - 1, 0, len(row) - 1), np.arange(len(units))]
@@ -146,8 +162,8 @@ def read_panel(
 
 def _placed(
     frame: pd.DataFrame, unit: str, time: str, drops: bool
-) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index[Any], bool]:
-    """The rows with a unit and a time, each one's place in the grid, and the grid's labels."""
+) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index[Any], list[str]]:
+    """The rows with a unit and a time, their places in the grid, its labels, and any notes."""
     (who, units), (when, times) = _coded(frame[unit]), _coded(frame[time])
     gaps = {unit: Tally(int((who < 0).sum())), time: Tally(int((when < 0).sum()))}
     refuse_gaps(gaps, list(gaps) if drops else (), "Fill them in, or pass missing='drop'.")
@@ -156,25 +172,39 @@ def _placed(
     if len(units) * len(times) > _SPARSEST * max(len(frame), 1000):
         raise DataError(
             f"{len(units):,} units and {len(times):,} times in {len(frame):,} rows make no panel: "
-            f"few units are seen at the same times. Check that {unit!r} names units that are "
-            f"followed, and round {time!r} to shared periods such as months."
+            f"few units are seen at the same times. Check that {unit!r} names units or groups "
+            f"that are followed, and round {time!r} to shared periods such as months."
         )
     line, first, rank = np.unique(
         moments(frame[time], times.tolist()), return_index=True, return_inverse=True
     )
-    places = rank[when] * len(units) + who
-    periods, counts = times[first], np.bincount(places)
-    if (repeated := np.flatnonzero(counts > 1)).size:
-        period, label = divmod(int(repeated[0]), len(units))
-        raise DataError(
-            f"{len(repeated):,} unit-periods are repeated: {unit} = {units[label]} has "
-            f"{counts[repeated[0]]} rows for {time} = {periods[period]}. Keep one row for each, "
-            "or average them. If rows are parts of a unit, make the parts the units, and name the "
-            "whole in cluster=."
-        )
     steps = np.diff(line)
     is_uneven = steps.max(initial=0) > _UNEVEN * steps.min(initial=np.inf)
-    return frame, places, periods, units, bool(is_uneven)
+    notes = ["The times are unevenly spaced; events count periods, not elapsed time."]
+    return frame, rank[when] * len(units) + who, times[first], units, notes if is_uneven else []
+
+
+def _are_cross_sections(
+    outcome: pd.Series[Any],
+    places: Ints,
+    periods: pd.Index[Any],
+    units: pd.Index[Any],
+    declared: bool | None,
+) -> bool:
+    """Whether the unit-periods hold samples of rows. Stray repeats and mere copies are refused."""
+    counts = np.bincount(places)
+    repeated = np.flatnonzero(counts > 1)
+    if not repeated.size or declared:
+        return bool(repeated.size)
+    is_usual = 2 * len(repeated) > np.count_nonzero(counts)
+    if declared is None and is_usual and _changing(outcome, places).size:
+        return True
+    period, label = divmod(int(repeated[0]), len(units))
+    raise DataError(
+        f"{len(repeated):,} unit-periods are repeated: {units.name} = {units[label]} has "
+        f"{counts[repeated[0]]} rows for {periods.name} = {periods[period]}. Keep one row for "
+        "each. If the rows are different people or things, give the Panel cross_sections=True."
+    )
 
 
 def _coded(column: pd.Series[Any]) -> tuple[Ints, pd.Index[Any]]:
@@ -194,29 +224,45 @@ def _on_or_off(sample: Sample) -> Block:
     return sample.whole("A panel")
 
 
+def _changing(column: pd.Series[Any], keys: Ints) -> Ints:
+    """The keys within which a column takes more than one value, some of them several times."""
+    codes = pd.factorize(column)[0] if column.dtype.kind == "f" else _coded(column)[0]
+    own = np.empty(keys.max() + 1, int)
+    keys, codes = keys[codes >= 0], codes[codes >= 0]
+    own[keys] = codes
+    return keys[own[keys] != codes]  # type: ignore[no-any-return]
+
+
 def _require_fixed(column: pd.Series[Any], who: Ints, units: pd.Index[Any]) -> None:
-    codes, _ = _coded(column)
-    who, codes = who[codes >= 0], codes[codes >= 0]
-    own = np.empty(len(units), int)
-    own[who] = codes
-    if (changing := who[own[who] != codes]).size:
+    if (changing := _changing(column, who)).size:
         raise DataError(
             f"The column {column.name!r} changes within {units.name} = {units[changing[0]]}, but "
-            "a panel's weights, clusters and groups belong to whole units. Give each unit one "
-            "value, such as that of its first period."
+            "it must belong to whole units. Give each unit one value, such as that of its first "
+            "period, or leave the keyword out."
         )
 
 
-def _starts(status: Ints, treatment: str, periods: pd.Index[Any], units: pd.Index[Any]) -> Ints:
-    is_on = status == 1
+def _starts(
+    arms: Ints, places: Ints, treatment: str, periods: pd.Index[Any], units: pd.Index[Any]
+) -> Ints:
+    """Each unit's first treated period, from which on all of its rows must be treated."""
+    status = np.zeros((2, len(periods) * len(units)), bool)
+    status[arms.astype(int), places] = True
+    is_off, is_on = status.reshape(2, len(periods), len(units))
     start = np.where(is_on.any(axis=0), is_on.argmax(axis=0), NEVER)
-    off_again = (status == 0) & (np.arange(len(periods))[:, None] > start)
-    if off_again.any():
-        period, unit = np.argwhere(off_again)[0]
+    off_again = is_off & (np.arange(len(periods))[:, None] >= start)
+    if not off_again.any():
+        return start
+    period, unit = np.argwhere(off_again)[0]
+    where = f"{units.name} = {units[unit]} at {periods.name} = {periods[period]}"
+    if is_on[period, unit]:
         raise DataError(
-            f"The treatment {treatment!r} switches off again in {off_again.any(axis=0).sum():,} "
-            f"of the units, first for {units.name} = {units[unit]} at {periods.name} = "
-            f"{periods[period]}. These methods need it to stay on. Leave out such units' later "
-            "rows, or keep it on to estimate the effect of ever having been treated."
+            f"The treatment {treatment!r} differs between the rows of {where}, and must apply to "
+            "a whole unit. Make the rows that it applies to a unit of their own in every period, "
+            "or let it say whether the policy is in force there."
         )
-    return start
+    raise DataError(
+        f"The treatment {treatment!r} switches off again in {off_again.any(axis=0).sum():,} of "
+        f"the units, first for {where}. These methods need it to stay on. Leave out such units' "
+        "later rows, or keep it on to estimate the effect of ever having been treated."
+    )

@@ -115,13 +115,21 @@ def curve(table: pd.DataFrame, outcome: str, is_dose: bool, ax: Axes | None = No
 
 
 def event_study(events: pd.DataFrame, outcome: str, ax: Axes | None = None) -> Axes:
-    """Each `value` with its `low` and `high`, by periods since treatment."""
+    """Each `value` with its interval, and any simultaneous band, by periods since treatment."""
     ax = axes(ax)
+    if "band_low" in events:
+        band = events["band_low"], events["band_high"]
+        style: dict[str, Any] = {"color": MUTED, "alpha": 0.3, "linewidth": 5}
+        ax.vlines(events.index, *band, label="band for all periods at once", **style)
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
+    if np.isinf(events["low"]).any():
+        ax.set_title("The intervals are unbounded, and not drawn", fontsize="medium")
     ax.axhline(0, color=MUTED, linewidth=0.8)
     ax.axvline(-0.5, color=MUTED, linewidth=0.8, linestyle=":")
     is_after = events.index >= 0
     for part, colour in ((events[~is_after], CONTROL), (events[is_after], TREATED)):
-        ax.vlines(part.index, part["low"], part["high"], color=colour)
+        bounded = part[np.isfinite(part["low"])]
+        ax.vlines(bounded.index, bounded["low"], bounded["high"], color=colour)
         ax.plot(part.index, part["value"], "o", color=colour, markersize=4)
     ax.locator_params(axis="x", integer=True)
     ax.set(xlabel="Periods since treatment", ylabel=label(f"Effect on {outcome}"))

@@ -38,9 +38,9 @@ _MODULES = {
     "TwoStage": "designs.iv",
     "Frontdoor": "designs.frontdoor",
     "LocalPolynomial": "designs.discontinuity",
-    "DiffInDiff": "designs.panel",
-    "SyntheticControl": "designs.panel",
-    "SyntheticDiD": "designs.panel",
+    "DiffInDiff": "designs.did.method",
+    "SyntheticControl": "designs.synthetic.method",
+    "SyntheticDiD": "designs.synthetic.method",
 }
 _CLASS_NAMES = {snake_case(name): name for name in _MODULES}
 METHOD_NAMES = tuple(_CLASS_NAMES)

@@ -90,6 +90,10 @@ class Discontinuity(Question):
 class Panel(Question):
     """Units followed over time, in some of which `treatment` comes on and stays on.
 
+    In repeated cross-sections a unit is a group, such as a state, with different rows in each
+    period. Data in which most unit-periods have several rows are read so, unless `cross_sections`
+    says otherwise.
+
     >>> cg.Panel("state", "year", "law", "sales", covariates=["income"]).columns
     ('state', 'year', 'law', 'sales', 'income')
     """
@@ -99,6 +103,7 @@ class Panel(Question):
     treatment: str = field()
     outcome: str = field()
     covariates: Sequence[str] = ()
+    cross_sections: bool | None = None
     strategy: ClassVar[str] = "panel"
 
     def __post_init__(self) -> None:
@@ -106,6 +111,8 @@ class Panel(Question):
         several = isinstance(given, Iterable) and not isinstance(given, str)
         object.__setattr__(self, "covariates", tuple(self.covariates) if several else (given,))
         _check_columns(self.columns)
+        if self.cross_sections not in (None, True, False):
+            raise MethodError(f"cross_sections is True or False, not {self.cross_sections!r}.")
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -51,12 +51,38 @@ def parallel(
     return data[rng.random(len(data)) >= gaps]
 
 
-def factors(seed, treated=1, donors=30, before=20, after=8, *, stagger=0, heavy=False, flaw=None):
-    """Units that load on two common trends, the treated drawn as the donors are; an effect of 3."""
+def surveys(seed, treated=15, untreated=15, starts=(3, 4), rows=(10, 80), shock=0.2, covariate=0):
+    """Repeated cross-sections of groups of different sizes over six periods; an effect of 1.
+
+    `shock` moves a whole group in a period. With `covariate`, x drives trends, and the treated
+    groups' x is higher and rises.
+    """
+    rng, count = np.random.default_rng(seed), treated + untreated
+    start = np.append(np.resize(starts, treated), np.full(untreated, 6))
+    sizes = 1 + rng.poisson(np.exp(rng.uniform(*np.log(rows), count)), (6, count))
+    time, unit = np.divmod(np.arange(sizes.size).repeat(sizes.ravel()), count)
+    t, x = (
+        1 * (time >= start[unit]),
+        rng.normal(size=len(unit)) + (unit < treated) * (5 + time) / 10,
+    )
+    y = 3 * rng.normal(size=count)[unit] + np.sin(time) + shock * noise(rng, 6, count)[time, unit]
+    y += t + covariate * x * (1 + time) + rng.normal(size=len(unit))
+    return pd.DataFrame({"unit": unit, "time": time, "t": t, "y": y, "x": x, "effect": 1.0 * t})
+
+
+def factors(
+    seed, treated=1, donors=30, before=20, after=8, *,
+    stagger=0, heavy=False, louder=1, growth=0, flaw=None,
+):  # fmt: skip
+    """Units that load on two common trends, the treated drawn as the donors are.
+
+    The effect starts at 3 and rises by `growth`, and `louder` scales the treated units' noise.
+    """
     rng, periods, units = np.random.default_rng(seed), before + after, treated + donors
     trends = np.column_stack([np.ones(periods), rng.normal(0, 0.5, (periods, 2)).cumsum(axis=0)])
     loads = rng.uniform(0, 2, (3, units))
-    y = trends @ loads + noise(rng, periods, units, heavy)
+    scale = np.where(np.arange(units) < treated, louder, 1)
+    y = trends @ loads + scale * noise(rng, periods, units, heavy)
     start = np.append(before + stagger * np.arange(treated), np.full(donors, periods))
     if flaw == "own trend":
         y[:, :treated] += 0.8 * np.arange(periods)[:, None]
@@ -64,7 +90,7 @@ def factors(seed, treated=1, donors=30, before=20, after=8, *, stagger=0, heavy=
         y[before - 5 :, :treated] += 4
     if flaw == "shocked donor":
         y[:, -1] = y[:, 0] + 0.5 * rng.normal(size=periods) + 12 * (np.arange(periods) >= before)
-    return frame(y, start, 3.0)
+    return frame(y, start, 3.0 + growth * (np.arange(periods)[:, None] - start))
 
 
 def truth(data):

@@ -1,4 +1,4 @@
-"""Whether a synthetic twin follows the treated, predicts them, and needs no single donor."""
+"""Whether a synthetic control follows the treated, predicts them, and needs no single donor."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from causalgraph.designs.panel.synthetic import FEWEST_BEFORE, SyntheticEffect
+from causalgraph.designs.synthetic.method import FEWEST_BEFORE, SyntheticEffect
 from causalgraph.display.text import number, p_is
 from causalgraph.estimators.effect import Effect
-from causalgraph.inference.intervals import quantile, two_sided
+from causalgraph.inference.intervals import quantile, two_sided, wald
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.verdict import Verdict
 
@@ -22,9 +22,7 @@ _NORMAL_MAD = 0.6745
 
 @dataclass(frozen=True)
 class FitBefore(Check):
-    """Fails if the twin follows the treated before treatment far worse than placebos' twins do.
-
-    The statistic is the root mean squared gap before treatment.
+    """Fails if the RMSPE before treatment, which is the statistic, is far above the placebos'.
 
     >>> cg.checks.FitBefore().name
     'fit_before'
@@ -34,9 +32,9 @@ class FitBefore(Check):
 
     def run(self, effect: SyntheticEffect, trial: Trial) -> Verdict:
         own, others = effect.misfit, effect.placebos["misfit"].to_numpy()
-        if own <= effect.pool.rounding:
+        if own <= effect.fit.pool.rounding:
             message = (
-                "The twin follows the treated exactly before treatment, as it can by chance when "
+                "The synthetic control fits exactly before treatment, as it can by chance when "
                 "donors outnumber periods, so the fit shows nothing; rely on the placebo in time."
             )
             return Verdict("inconclusive", message, own)
@@ -44,12 +42,12 @@ class FitBefore(Check):
             return _too_few(effect, own)
         p_value = (1 + int((others >= own).sum())) / (1 + len(others))
         if own > others.max():  # ranks can go no lower, so go by how far beyond them it lies
-            logs = np.log(others + effect.pool.rounding + others.mean() / 10)
+            logs = np.log(others + effect.fit.pool.rounding + others.mean() / 10)
             beyond = (np.log(own + others.mean() / 10) - logs.mean()) / max(logs.std(ddof=1), 1e-9)
             count = min(len(others), len(effect.donors))
             p_value = min(p_value, two_sided(beyond / np.sqrt(1 + 1 / count), count - 1) / 2)
         found = (
-            f"Before treatment the twin misses the treated by {number(own)} (root mean square), "
+            f"Before treatment the synthetic control is off by {number(own)} (root mean square), "
             f"against {number(np.median(others))} for the median placebo ({p_is(p_value)})"
         )
         if p_value < trial.alpha:
@@ -74,7 +72,7 @@ class PlaceboInTime(Check):
     takes: ClassVar[tuple[type[Effect], ...]] = (SyntheticEffect,)
 
     def run(self, effect: SyntheticEffect, trial: Trial) -> Verdict:
-        real = effect.pool
+        real = effect.fit.pool
         if real.start.min() <= FEWEST_BEFORE:
             return Verdict(
                 "inconclusive",
@@ -83,16 +81,18 @@ class PlaceboInTime(Check):
             )
         back = real.start.min() // 3
         pool = replace(real, start=real.start - back, end=real.start)
-        value = pool.fit().value
-        placebos = np.array([each.value for each in pool.placebos(trial.seed)])
-        p_value = pool.infer(value, placebos, effect.level).p_value
+        values = pool.gaps(list(pool.stand_ins(trial.seed))).value
+        value, placebos = float(values[0]), values[1:]
+        # A rank could seldom fall below a check's small share of the error rate, and a t test can.
+        noise = max(np.hypot(placebos.std(ddof=1), placebos.mean()), pool.rounding)
+        p_value = wald(value, noise, effect.level, effect.df).p_value
         found = (
             f"Pretending that treatment began {back} period{'s' * int(back > 1)} early gives a "
             f"false effect of {number(value)} ({p_is(p_value)})"
         )
         if p_value < trial.alpha:
             message = (
-                f"{found}, so the twin parts from the treated even without treatment; look for "
+                f"{found}, so the synthetic control drifts off even without treatment; look for "
                 "anticipation or an earlier event, or use donors more like them."
             )
             return Verdict("failed", message, value, p_value)
@@ -116,13 +116,9 @@ class LeaveOneOut(Check):
     def run(self, effect: SyntheticEffect, trial: Trial) -> Verdict:
         if len(effect.donors) < _FEWEST_DONORS:
             return _too_few(effect, None)
-        pool, used = effect.pool, effect.donors[effect.donors > 0].iloc[:_MOST_LEFT_OUT]
-        values = np.array(
-            [
-                replace(pool, donors=np.delete(pool.donors, place, axis=1)).fit().value
-                for place in effect.pool_units.get_indexer(used.index)
-            ]
-        )
+        pool, used = effect.fit.pool, effect.donors[effect.donors > 0].iloc[:_MOST_LEFT_OUT]
+        places = effect.fit.weights.index.get_indexer(used.index).tolist()
+        values = np.array([pool.without(place).gaps([]).value[0] for place in places])
         moves = values - effect.value
         table = pd.DataFrame({"weight": used, "value": values, "move": moves})
         worst = int(np.abs(moves).argmax())

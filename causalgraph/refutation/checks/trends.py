@@ -1,4 +1,4 @@
-"""Whether the treated and their comparison units moved alike before treatment."""
+"""The test of pre-trends: whether the treated and comparison units moved alike before."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from causalgraph.designs.panel.diff_in_diff import DiffInDiffEffect
+from causalgraph.designs.did.method import DiffInDiffEffect
 from causalgraph.display.text import number, p_is
 from causalgraph.estimators.effect import Effect
 from causalgraph.refutation.check import Check, Trial
@@ -16,7 +16,7 @@ from causalgraph.refutation.verdict import Verdict
 
 @dataclass(frozen=True)
 class EarlierTrends(Check):
-    """A joint test that a difference in differences finds no effect before treatment.
+    """The pre-trends test: a difference in differences should find no effect before treatment.
 
     It joins the tests of each earlier period, and of their average, by Simes's rule. Unlike a Wald
     test, that needs no covariance matrix, which few treated units could not supply. The statistic
@@ -29,7 +29,7 @@ class EarlierTrends(Check):
     takes: ClassVar[tuple[type[Effect], ...]] = (DiffInDiffEffect,)
 
     def run(self, effect: DiffInDiffEffect, trial: Trial) -> Verdict:
-        if effect.earlier is None:
+        if (pre_trend := effect.pre_trend) is None:
             return Verdict(
                 "inconclusive",
                 "Only one period comes before the treatment, so earlier trends cannot be "
@@ -39,8 +39,8 @@ class EarlierTrends(Check):
         each = np.sort(table["p_value"])
         simes = (each * len(each) / np.arange(1, len(each) + 1)).min()
         # The average gets half of the error rate: it is what finds a steady drift.
-        pair = (simes, effect.earlier.p_value)
-        p_value, gap = float(min(2 * min(pair), max(pair))), effect.earlier.value
+        pair = (simes, pre_trend.p_value)
+        p_value, gap = float(min(2 * min(pair), max(pair))), pre_trend.value
         tested = f"joint test of {len(table)} earlier period{'s' * (len(table) > 1)}"
         if p_value < trial.alpha:
             worst = table.index[int(table["p_value"].argmin())]
@@ -51,7 +51,7 @@ class EarlierTrends(Check):
                 "trends, or try SyntheticDiD."
             )
             return Verdict("failed", message, gap, p_value, table)
-        low, high = map(number, effect.earlier.ci)
+        low, high = map(number, pre_trend.ci)
         message = (
             f"The treated and comparison units moved alike before treatment ({tested}, "
             f"{p_is(p_value)}; mean gap {low} to {high}), which supports parallel trends "

@@ -1,11 +1,12 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import causalgraph as cg
-from tests.simulations.panels import DESIGN, WITH_X, frame, parallel, truth
+from tests.simulations.panels import DESIGN, WITH_X, frame, parallel, surveys, truth
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.errors.CausalGraphWarning")
 ORGANS = cg.Panel("state", "quarter", "active_choice", "rate")
@@ -62,7 +63,110 @@ def test_one_treated_unit_gets_the_interval_of_its_placebos():
     effect = cg.estimate(ORGANS, data)
     assert effect.se == pytest.approx(placebos.std() * np.sqrt(1 + 1 / 26))
     assert effect.ci[1] - effect.value == pytest.approx(t.ppf(0.975, 25) * effect.se)
+    assert effect.interval == "Conley-Taber"
     assert "placebos" in repr(effect)
+
+
+def coverage(studies, design=DESIGN, **options):
+    ends = [np.subtract(cg.estimate(design, d, **options).ci, truth(d)) for d in studies]
+    return np.mean(np.prod(ends, axis=1) <= 0)
+
+
+def test_a_noisy_treated_unit_is_covered_or_warned_of():
+    assert coverage(parallel(seed, 1, 20, 9, (6,), louder=3) for seed in range(80)) >= 0.9
+    with pytest.warns(cg.CausalGraphWarning, match="no noisier than others"):
+        cg.estimate(DESIGN, parallel(0, 1, 20, 4, (2,)))
+
+
+def test_a_small_treated_cluster_is_covered_without_earlier_periods():
+    sizes = (1, 30, 4, 40, 10, 2, 30, 40)
+    studies = (parallel(seed, 1, 31, 2, (1,), sizes=sizes) for seed in range(100))
+    assert coverage(studies, cluster="cluster") >= 0.88
+
+
+def test_placebos_leave_out_the_trends_that_covariates_explain():
+    data = parallel(1, 1, 30, covariate=0)
+    steep = data.assign(y=data.y + 5 * data.x * data.time)
+    assert cg.estimate(WITH_X, steep).se < 1.2 * cg.estimate(WITH_X, data).se
+
+
+def test_each_cohort_is_the_study_of_it_alone():
+    data, method = parallel(8, 60, 40), cg.DiffInDiff("never")
+    effect = cg.estimate(DESIGN, data.assign(time=data.time + 2000), method)
+    assert effect.cohorts.units.to_dict() == {2003: 20, 2004: 20, 2006: 20}
+    for start, row in effect.cohorts.iterrows():
+        alone = cg.estimate(DESIGN, data[data.start.isin([start - 2000, 8])], method)
+        assert [row.value, row.se] == pytest.approx([alone.value, alone.se])
+    assert effect.to_dict()["cohorts"][1]["cohort"] == 2004
+    assert "2006" in repr(effect)
+
+
+def test_the_band_is_the_sup_t_quantile_and_follows_the_seed():
+    from scipy.stats import multivariate_normal
+
+    y = np.random.default_rng(0).normal(size=(6, 4000))  # changes from one base correlate by 1/2
+    data = frame(y, np.resize([3, 6], 4000), 0.0)
+    events = cg.estimate(DESIGN, data).events
+    reach = ((events.band_high - events.value) / events.se).drop(-1).to_numpy()
+    inside = multivariate_normal(cov=(np.eye(5) + 1) / 2).cdf(reach, lower_limit=-reach)
+    assert inside == pytest.approx(0.95, abs=0.008)
+    assert events.equals(cg.estimate(DESIGN, data).events)
+    assert not events.equals(cg.estimate(DESIGN, data, seed=1).events)
+
+
+def test_memory_grows_with_the_rows_of_a_long_panel():
+    rng, periods = np.random.default_rng(0), 3000
+    data = frame(rng.normal(size=(periods, 12)), np.r_[900, 1500, 2000, [periods] * 9], 1.0)
+    tracemalloc.start()
+    effect = cg.estimate(DESIGN, data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert effect.ci[0] < 1 < effect.ci[1]
+    assert peak < 8 * periods**2 / 2
+
+
+def test_cross_sections_are_the_panel_of_their_weighted_means():
+    data = surveys(0).assign(w=lambda d: 1 + d.index % 3)
+    cells = data.assign(y=data.y * data.w).groupby(["unit", "time", "t"], as_index=False).sum()
+    cells = cells.assign(y=cells.y / cells.w, w=cells.groupby("unit").w.transform("mean"))
+    effect, means = (cg.estimate(DESIGN, each, weights="w") for each in (data, cells))
+    assert (effect.value, *effect.ci) == pytest.approx((means.value, *means.ci))
+    assert (effect.n, effect.n_dropped) == (len(data), 0)
+    assert "repeated cross-sections" in repr(effect)
+
+
+def test_two_groups_give_the_regression_with_robust_errors():
+    data = surveys(1, 1, 1, (3,)).query("time in (2, 3)")
+    cells = data.groupby(["unit", "time"]).y
+    with pytest.warns(cg.CausalGraphWarning, match="only the sampling of rows"):
+        effect = cg.estimate(DESIGN, data)
+    assert effect.value == pytest.approx(cells.mean() @ [-1, 1, 1, -1])
+    assert effect.se == pytest.approx(np.linalg.norm(cells.sem()))
+
+
+def test_covariates_of_rows_remove_composition_and_trends():
+    data = surveys(2, covariate=0).assign(kind=lambda d: np.where(d.index % 3, "a", "b"))
+    bent = data.assign(y=data.y + data.x * (1 + data.time) + 2 * (data.kind == "a") * data.time)
+    design = cg.Panel("unit", "time", "t", "y", ["x", "kind"])
+    effect, expected = cg.estimate(design, bent), cg.estimate(design, data)
+    assert (effect.value, effect.se) == pytest.approx((expected.value, expected.se))
+    assert cg.estimate(DESIGN, bent).ci[0] > 1
+    with pytest.raises(cg.OverlapError, match="most by x"):
+        cg.estimate(WITH_X, data.assign(x=data.x + 20 * data.t))
+
+
+def test_the_error_of_the_slopes_is_in_the_standard_error():
+    data = surveys(0, 1, 1, (3,), rows=(2000, 2001), shock=0).query("time in (2, 3)")
+    data["x"] = data.x - data.groupby(["unit", "time"]).x.transform("mean") + 1.2 * data.t
+    # Four means of variance 1 / 2000, and a slope of that variance times the gap in x.
+    assert cg.estimate(WITH_X, data).se ** 2 == pytest.approx((4 + 1.2**2) / 2000, rel=0.1)
+
+
+def test_subgroups_of_cross_sections_may_split_the_groups():
+    data = surveys(3).assign(sex=lambda d: d.index % 2)
+    effect = cg.estimate(DESIGN, data, by="sex")
+    assert effect.groups[1].value == pytest.approx(cg.estimate(DESIGN, data[data.sex == 1]).value)
+    assert 0.01 < effect.groups_p_value <= 1
 
 
 @pytest.mark.parametrize("comparison", ["never", "not_yet"])
@@ -82,15 +186,28 @@ def test_weighted_cells_with_gaps_follow_their_definition(comparison, covariate)
 
 @pytest.mark.parametrize("design", [DESIGN, WITH_X])
 def test_the_standard_error_is_that_of_each_units_influence(design):
-    data = parallel(2, 10, 12, 4, (1, 3), covariate=0.5)
+    data = parallel(2, 40, 45, 3, (1, 2), covariate=0.5)
     effect = cg.estimate(design, data)
 
     def nudged(unit):
         moved = cg.estimate(design, data.assign(w=1 + 1e-5 * (data.unit == unit)), weights="w")
-        return np.append(moved.value - effect.value, moved.events.value - effect.events.value)
+        return np.r_[moved.value, moved.events.value, moved.cohorts.value] - values
 
-    errors = np.linalg.norm([nudged(unit) / 1e-5 for unit in range(22)], axis=0)
-    assert [effect.se, *effect.events.se] == pytest.approx(errors, rel=1e-3)
+    values = np.r_[effect.value, effect.events.value, effect.cohorts.value]
+    errors = np.linalg.norm([nudged(unit) / 1e-5 for unit in range(85)], axis=0)
+    assert [effect.se, *effect.events.se, *effect.cohorts.se] == pytest.approx(errors, rel=1e-3)
+
+
+def test_small_sides_get_welchs_standard_error_inside_a_wald_interval():
+    from scipy.stats import t
+
+    data = parallel(2, 4, 6, 2, (1,))
+    change = data.pivot(index="unit", columns="time", values="y").diff(axis=1)[1]
+    effect = cg.estimate(DESIGN, data)
+    assert effect.se == pytest.approx(np.hypot(change[:4].sem(), change[4:].sem()))
+    assert effect.df == pytest.approx((1 / 4 + 1 / 6) ** 2 / (1 / 48 + 1 / 180))
+    assert effect.ci[1] - effect.value == pytest.approx(t.ppf(0.975, effect.df) * effect.se)
+    assert effect.interval == "Wald"
 
 
 def test_copies_within_a_cluster_add_no_precision():
@@ -104,8 +221,7 @@ def test_copies_within_a_cluster_add_no_precision():
 @pytest.mark.parametrize(("treated", "untreated"), [(1, 20), (2, 20), (5, 20), (20, 1)])
 def test_intervals_cover_with_few_units_on_a_side(treated, untreated):
     studies = [parallel(seed, treated, untreated, 5, (2, 3)) for seed in range(100)]
-    ends = np.array([np.subtract(cg.estimate(DESIGN, d, level=0.9).ci, truth(d)) for d in studies])
-    assert 0.83 <= np.mean((ends[:, 0] <= 0) & (ends[:, 1] >= 0)) <= 0.98
+    assert 0.83 <= coverage(studies, level=0.9) <= 0.98
 
 
 def test_last_periods_with_no_untreated_unit_are_left_out():

@@ -1,7 +1,7 @@
-"""One cohort against its comparison units, from the period before its start to each other one.
+"""The group-time effects ATT(g, t): a cohort's change since its base period, less its comparison's.
 
-Callaway and Sant'Anna (2021) define these cells; with covariates each is doubly robust, as in
-Sant'Anna and Zhao (2020). Without covariates the same formulas give a difference of mean changes.
+Callaway and Sant'Anna (2021) define these cells. With covariates each is doubly robust, as in
+Sant'Anna and Zhao (2020).
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _IN_COHORT = Response("being in the cohort", Logistic(), lambda block: block.t)
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The cells of one cohort that compare the same units, and so can share their fits."""
+    """The cells of one cohort that compare the same units, and so share their nuisance models."""
 
     start: int
     periods: Ints
@@ -40,22 +40,23 @@ class Batch:
     def sample(self, panel: PanelData) -> Sample:
         """These units in the base period, with the cohort as the treated arm."""
         block = panel.block.take(panel.row[self.start - 1, self.units])
-        return panel.sample.with_rows(block.changed(t=self.treated.astype(int)))
+        block = block.changed(t=self.treated.astype(int), w=panel.weight[self.units])
+        return panel.sample.with_rows(block)
 
 
 @dataclass(frozen=True, eq=False)
-class Compared:
-    """A batch's effects, and what each of its units does to them."""
+class Cells:
+    """A batch's effects, with their influence function."""
 
     values: Floats  # by period
     influence: Floats  # by period and unit
-    shares: Floats  # a value is the sum of changes times these, which are negative for comparisons
+    weights: Floats  # a value is the sum of the units' changes times these
     leverage: Floats  # of each comparison unit on the trend that is fitted to them
-    unsupported: float  # the share of the cohort that is like no comparison unit
+    unsupported: float = 0.0  # the share of the cohort that lacks positivity
 
 
 def batches(panel: PanelData, never: bool) -> Iterator[Batch]:
-    """Every cell that has a unit on each side, seen in both of its periods."""
+    """Every cell that has a treated and a comparison unit, both seen in its two periods."""
     seen, starts = ~np.isnan(panel.y), np.unique(panel.start)
     has_gaps = seen.sum(axis=1) < len(panel.units)
     for start in starts[starts < len(seen)].tolist():
@@ -74,14 +75,13 @@ def batches(panel: PanelData, never: bool) -> Iterator[Batch]:
                 yield Batch(start, np.array(periods), units, treated)
 
 
-def basis_of(panel: PanelData) -> Basis | None:
+def linear_basis(sample: Sample) -> Basis | None:
     """Each covariate once; None if there are none."""
-    sample = panel.sample
     return Basis.of(read_terms(None, sample.covariates), sample) if sample.covariates else None
 
 
-def compare(panel: PanelData, batch: Batch, basis: Basis | None) -> Compared:
-    """The cohort's mean change, less that of comparison units made to resemble it."""
+def compare(panel: PanelData, batch: Batch, basis: Basis | None) -> Cells:
+    """The cohort's mean change, less that of comparison units with the same covariates."""
     change = panel.y[batch.periods].take(batch.units, axis=1)
     change -= panel.y[batch.start - 1, batch.units]
     weight = panel.weight[batch.units]
@@ -89,34 +89,40 @@ def compare(panel: PanelData, batch: Batch, basis: Basis | None) -> Compared:
     own, others = own / own.sum(), others / others.sum()
     if basis is None:
         change -= (change @ others)[:, None]
-        values, shares = change @ own, own - others
-        return Compared(values, change * shares - np.outer(values, own), shares, others, 0.0)
+        values, weights = change @ own, own - others
+        return Cells(values, change * weights - np.outer(values, own), weights, others)
 
     sample = batch.sample(panel)
     block = sample.whole("A panel")
     design = basis.design(block)
-    score, unsupported = _score(sample, basis)
-    alike = others if score is None else others * np.divide(*chances(score, block)[::-1])
-    alike = alike / alike.sum()
-    axes = whitener(design.gram(others))
-    inverse = axes @ axes.T
-    change -= _projected(design, inverse, change * others)
-    mine, theirs = change @ own, change @ alike
-    carried = others * _projected(design, inverse, (own - alike)[None])[0]
-    centred = (change - theirs[:, None]) * alike
-    influence = (change - mine[:, None]) * own - centred - change * carried
+    score, unsupported = propensity_score(sample, basis)
+    ipw = others if score is None else others * np.divide(*chances(score, block)[::-1])
+    ipw = ipw / ipw.sum()
+    inverse = inverse_gram(design, others)
+    change -= projection(design, inverse, change * others)
+    treated_mean, comparison_mean = change @ own, change @ ipw
+    by_regression = others * projection(design, inverse, (own - ipw)[None])[0]
+    centred = (change - comparison_mean[:, None]) * ipw
+    influence = (change - treated_mean[:, None]) * own - centred - change * by_regression
     if score is not None:
-        influence -= _projected(design, score.inverse, centred) * score.residual(block)
-    leverage = others * design.quadratic(inverse)
-    return Compared(mine - theirs, influence, own - alike - carried, leverage, unsupported)
+        influence -= projection(design, score.inverse, centred) * score.residual(block)
+    weights, leverage = own - ipw - by_regression, others * design.quadratic(inverse)
+    return Cells(treated_mean - comparison_mean, influence, weights, leverage, unsupported)
 
 
-def _score(sample: Sample, basis: Basis) -> tuple[Glm | None, float]:
-    """The logit of being in the cohort, unless covariates decide it, and the lack of overlap."""
+def propensity_score(sample: Sample, basis: Basis) -> tuple[Glm | None, float]:
+    """The logit of being treated, None under separation, and the share that lacks positivity."""
     (score,) = fit_glms(sample, basis, [_IN_COHORT])
     unsupported = unsupported_share(sample, score, TARGETS["att"])
     return (None if unsupported > 1 - 1e-9 else score), unsupported
 
 
-def _projected(design: Design, inverse: Floats, values: Floats) -> Floats:
-    return design.times(design.sums(values) @ inverse)
+def inverse_gram(design: Design, weight: Floats) -> Floats:
+    """A generalised inverse of X'WX."""
+    axes = whitener(design.gram(weight))
+    return axes @ axes.T
+
+
+def projection(design: Design, inverse: Floats, weighted: Floats) -> Floats:
+    """The fitted values of least squares, for each row of weighted responses."""
+    return design.times(design.sums(weighted) @ inverse)

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from tests.simulations.panels import DESIGN, parallel
+from tests.simulations.panels import DESIGN, parallel, surveys
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.errors.CausalGraphWarning")
 each_method = pytest.mark.parametrize(
@@ -121,6 +121,44 @@ def at(unit, time):
 def test_bad_panels_are_refused_by_name(data, message, method):
     with pytest.raises(cg.DataError, match=message):
         numbers(data, method)
+
+
+def test_repeated_rows_are_cross_sections_only_if_they_are_usual_and_differ():
+    stray = pd.concat([DATA, DATA[at(3, 4) | at(5, 2)].assign(y=0.0)])
+    declared = cg.Panel("unit", "time", "t", "y", cross_sections=True)
+    for data in (stray, pd.concat([DATA, DATA])):
+        with pytest.raises(cg.DataError, match="cross_sections=True"):
+            numbers(data)
+        assert cg.estimate(declared, data).n == len(data)
+        assert numbers(data.drop_duplicates(["unit", "time"])) == numbers(DATA)
+    with pytest.raises(cg.DataError, match="are repeated"):
+        cg.estimate(cg.Panel("unit", "time", "t", "y", cross_sections=False), surveys(0))
+    with pytest.raises(cg.MethodError, match="True or False"):
+        cg.Panel("unit", "time", "t", "y", cross_sections="no")
+
+
+def test_a_treatment_that_splits_a_group_is_refused_and_its_parts_serve_as_units():
+    data = surveys(0).assign(eligible=lambda d: d.index % 2, t=lambda d: d.t * d.eligible)
+    with pytest.raises(cg.DataError, match="a unit of their own"):
+        numbers(data)
+    assert cg.estimate(DESIGN, data.assign(unit=2 * data.unit + data.eligible)).n == len(data)
+
+
+def test_people_seen_once_are_told_to_name_their_group():
+    data = surveys(0).assign(unit=lambda d: d.index)
+    with pytest.raises(cg.DataError, match="the unit is their group"):
+        numbers(data)
+
+
+def test_the_advice_of_other_refusals_works():
+    switching = DATA.assign(t=DATA.t.mask(at(1, 11), 0))
+    assert cg.estimate(DESIGN, switching[~at(1, 11)]).n == len(DATA) - 1
+    assert numbers(switching.assign(t=switching.groupby("unit").t.cummax())) == numbers(DATA)
+    parts = DATA.assign(state=DATA.unit // 2)
+    with pytest.raises(cg.MethodError, match="make the clusters the units"):
+        numbers(parts, "synthetic_control", cluster="state")
+    assert cg.estimate(cg.Panel("state", "time", "t", "y"), parts, "synthetic_control").n == 96
+    assert cg.estimate(DESIGN, parts, cluster="state").n == 96
 
 
 def test_times_that_units_do_not_share_are_refused_at_once():

@@ -6,7 +6,7 @@ import pytest
 from scipy.optimize import nnls
 
 import causalgraph as cg
-from causalgraph.designs.panel.simplex import closest_mix
+from causalgraph.designs.synthetic.weights import closest_mix
 from tests.simulations.panels import DESIGN, SYNTHETIC, factors, frame
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.errors.CausalGraphWarning")
@@ -71,6 +71,7 @@ def test_several_treated_units_are_fitted_as_their_mean():
     merged = data.assign(unit=data.unit.clip(1)).groupby(["unit", "time"], as_index=False).mean()
     values = [cg.estimate(DESIGN, each, "synthetic_control").value for each in (data, merged)]
     assert values[0] == pytest.approx(values[1])
+    assert cg.estimate(DESIGN, data, "synthetic_control").placebos.index[0].count(" + ") == 1
 
 
 @each_method
@@ -102,7 +103,7 @@ def test_gaps_are_refused_unless_their_units_may_go(method):
 
 
 @each_method
-def test_what_a_twin_cannot_use_is_refused(method):
+def test_what_a_synthetic_control_cannot_use_is_refused(method):
     data = factors(5, donors=4).assign(w=1.0)
     for keyword in ("weights", "cluster"):
         with pytest.raises(cg.MethodError, match=keyword):
@@ -115,7 +116,7 @@ def test_what_a_twin_cannot_use_is_refused(method):
         cg.estimate(DESIGN, factors(5, before=1), method)
 
 
-def test_a_twin_that_cannot_reach_the_treated_is_warned_of():
+def test_a_synthetic_control_that_cannot_reach_the_treated_is_warned_of():
     data = factors(6).assign(y=lambda d: d.y + 50 * (d.unit == 0))
     with pytest.warns(cg.CausalGraphWarning, match="misses the treated"):
         cg.estimate(DESIGN, data, "synthetic_control")
@@ -147,10 +148,60 @@ def test_checks_with_nothing_to_go_on_are_inconclusive(method):
 
 
 @each_method
-def test_outcomes_that_never_vary_give_defined_results(method):
-    effect = cg.estimate(DESIGN, frame(np.zeros((6, 8)), np.array([4] + [6] * 7), 2.0), method)
-    assert effect.ci == pytest.approx((2, 2))
+def test_constant_donors_show_nothing_of_chance(method):
+    effect = cg.estimate(DESIGN, frame(np.zeros((6, 40)), np.array([4] + [6] * 39), 2.0), method)
+    assert (effect.value, effect.p_value, *effect.ci) == pytest.approx((2, 1, -np.inf, np.inf))
+    assert "not ranked" in repr(effect)
     assert cg.refute(effect).passed
+
+
+def test_the_p_value_is_the_rank_of_the_rmspe_ratio():
+    wide = pd.read_csv(PROP99[1]).pivot(index="year", columns="state", values="packs")
+    ratios = {}
+    for state, own in wide.items():
+        donors = wide.drop(columns=[state, "California"]).to_numpy()
+        system = np.vstack([donors[:19], np.full(donors.shape[1], 1e6)])
+        gap = own.to_numpy() - donors @ nnls(system, np.append(own[:19], 1e6), maxiter=9999)[0]
+        ratios[state] = np.sqrt(np.mean(gap[19:] ** 2) / np.mean(gap[:19] ** 2))
+    effect, rank = (
+        cg.estimate(*PROP99, "synthetic_control"),
+        pd.Series(ratios).rank(ascending=False),
+    )
+    assert effect.p_value == rank["California"] / 39
+    assert effect.rmspe_ratio == pytest.approx(ratios.pop("California"), rel=1e-4)
+    assert effect.placebos.rmspe_ratio.to_dict() == pytest.approx(ratios, rel=1e-4)
+    assert effect.to_dict()["placebos"][0]["name"] == "Missouri"
+    assert cg.estimate(*PROP99, "synthetic_did").p_value == 1 / 39
+
+
+@each_method
+def test_the_interval_holds_zero_just_when_the_rank_test_does(method):
+    rejected = 0
+    for seed in range(40):
+        data = factors(seed, donors=9, before=8, after=4, growth=-(seed % 3))
+        effect = cg.estimate(DESIGN, data, method, level=0.8)
+        assert (effect.ci[0] <= 0 <= effect.ci[1]) == (effect.p_value > 0.2)
+        assert effect.ci[0] <= effect.value <= effect.ci[1]
+        rejected += effect.p_value <= 0.2
+    assert 5 < rejected < 35
+
+
+@each_method
+@pytest.mark.parametrize("louder", [0.2, 4])
+def test_quiet_and_noisy_treated_units_are_covered(method, louder):
+    studies = (factors(seed, donors=19, before=12, after=3, louder=louder) for seed in range(40))
+    ends = np.array([cg.estimate(DESIGN, data, method).ci for data in studies])
+    assert np.mean((ends[:, 0] <= 3) & (ends[:, 1] >= 3)) >= 0.9
+
+
+def test_too_few_donors_leave_the_interval_unbounded_and_name_a_level_that_works():
+    data = factors(0, donors=16)
+    with pytest.warns(cg.CausalGraphWarning, match="level=0.94 or less"):
+        effect = cg.estimate(DESIGN, data, "synthetic_control")
+    assert (effect.ci, effect.interval) == ((-np.inf, np.inf), "permutation")
+    assert "16 placebos are too few" in effect.sentence()
+    assert json.loads(json.dumps(effect.to_dict(), allow_nan=False))["ci"] == [None, None]
+    assert np.isfinite(cg.estimate(DESIGN, data, "synthetic_control", level=0.94).ci).all()
 
 
 @pytest.mark.parametrize("method", ["diff_in_diff", "synthetic_did"])

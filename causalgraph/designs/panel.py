@@ -1,0 +1,93 @@
+"""What difference in differences and the synthetic methods share: a panel and an event study."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pandas as pd
+
+from causalgraph.data.panel import PanelData, read_panel
+from causalgraph.display import plots
+from causalgraph.errors import Caveat, MethodError
+from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.fit import SolvedFit
+from causalgraph.estimators.method import Method, Request
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PanelFit(SolvedFit):
+    """The average effect on the treated unit-periods of a panel."""
+
+    panel: PanelData  # the units and periods that it is about
+
+    def events(self) -> pd.DataFrame:
+        """The event study, indexed by periods since treatment."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class PanelMethod(Method):
+    """A method for a `Panel`. A subclass supplies `fit_panel`."""
+
+    strategies: ClassVar[tuple[str, ...]] = ("panel",)
+    targets: ClassVar[tuple[str, ...]] = ("att",)
+
+    def prepare(self, request: Request) -> PanelData:
+        design, options = request.estimand, request.options
+        why = "trends are compared as differences; for a ratio, use the outcome's logarithm"
+        request.refuse("scale", why=why)
+        if options.missing == "weight":
+            raise MethodError(
+                "missing='weight' cannot be used with a panel, which has no model of who is "
+                "missing. Pass missing='drop'."
+            )
+        panel = read_panel(
+            request.source, options, design.columns, options.by, design.cross_sections
+        )
+        return panel.comparable()
+
+    def fit_panel(self, panel: PanelData, request: Request) -> PanelFit:
+        """The estimates, which `fit` completes with their population."""
+        raise NotImplementedError
+
+    def fit(self, panel: PanelData, request: Request) -> PanelFit:
+        fit = self.fit_panel(panel, request)
+        panel, sample = fit.panel, fit.sample
+        population = f"the treated, {panel.named(panel.is_treated)}, in the treated periods"
+        left_out = "; ".join(panel.left_out)
+        return replace(
+            fit,
+            comparison=f"{sample.treatment} = {sample.arms[1]} against {sample.arms[0]}",
+            population=f"{population}, leaving out {left_out}" if left_out else population,
+            caveats=(Caveat(f"Left out: {left_out}."), *fit.caveats) if left_out else fit.caveats,
+        )
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class PanelEffect(Effect):
+    """An effect on the treated units, with its event study."""
+
+    plot_kinds: ClassVar[Mapping[str, str]] = {
+        "events": "The effect by periods since treatment. Before it, there should be none.",
+        **Effect.plot_kinds,
+    }
+
+    fit: PanelFit
+
+    @property
+    def events(self) -> pd.DataFrame:
+        """`value`, `se`, `low`, `high`, `p_value` and `units`, by periods since treatment."""
+        return self.fit.events().rename_axis("since")
+
+    def details(self) -> dict[str, Any]:
+        return {"events": self.events.reset_index().to_dict("records")}
+
+    def _draw(self, kind: str, ax: Axes | None) -> Axes:
+        if kind == "events":
+            return plots.event_study(self.events, self.estimand.outcome, ax)
+        return super()._draw(kind, ax)
