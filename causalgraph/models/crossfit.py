@@ -1,4 +1,4 @@
-"""Cross-fitting, in which no row is predicted by a fit that saw it (Chernozhukov and others 2018)."""
+"""Cross-fitting: no row is predicted by a fit that saw it (Chernozhukov and others 2018)."""
 
 from __future__ import annotations
 
