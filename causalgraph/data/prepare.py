@@ -213,18 +213,16 @@ def open_questions(
     if arms and len(named) == 2 and arms.are_named(named):
         settled.add(treatment)
     asked = {
-        name: (about_digits(name, tallies[name]) if name in covariates else None)
-        or about_codes(name, tallies[name], table.info[name].labels, name == outcome)
+        name: about_codes(name, tallies[name], table.info[name].labels, name == outcome)
         for name in [treatment, outcome, *covariates]
         if name is not None and name not in settled
     }
-    found = list(asked.values())
+    found = [*asked.values(), *(about_digits(n, tallies[n]) for n in covariates if n in asked)]
     if arms and not every_level:
         first = asked.get(arms.name)
         rest = arms.tally.extremes.without(first.codes if first else ())
-        labels = {code: label for code, label in arms.info.labels.items() if code in rest.values}
-        if not named and set(rest.values) == {0, 1}:
-            found.append(about_labels(arms.name, labels))
+        if not named and len(rest.values) == 2:
+            found.append(about_labels(arms.name, rest.values.tolist(), arms.info.labels))
         elif len(named) < 2 and arms.name not in settled and arms.are_numbers:
             found.append(about_dose(arms.name, rest))
     return [question for question in found if question]

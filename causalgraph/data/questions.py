@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from causalgraph.data.block import Floats, Ints
+from causalgraph.data.block import Floats
 from causalgraph.data.schema import Extremes, Tally
 from causalgraph.errors import DataError, listing
 from causalgraph.io.text import binary_words
@@ -74,7 +76,7 @@ def about_codes(
         return None
     labelled = _labelled_codes(tally.extremes.values, labels)
     rest, far = tally.extremes.without(labelled), list[float]()
-    while found := _far_codes(rest, tally):
+    while found := _far_codes(rest, tally.kind == "M"):
         rest, far = rest.without(found), [*far, *found]
     if not (labelled or far):
         return None
@@ -122,10 +124,11 @@ def about_dose(name: str, extremes: Extremes) -> Question | None:
     return Question(name, finding, answers, tuple(strays))
 
 
-def about_labels(name: str, labels: Mapping[Any, str]) -> Question | None:
-    """The question which arm is treated, if a 0/1 treatment's labels may contradict its codes."""
+def about_labels(name: str, codes: list[float], known: Mapping[Any, str]) -> Question | None:
+    """The question which of two codes is treated, if their labels may say that the lower is."""
+    labels = {code: known[code] for code in codes if code in known}
     words = binary_words(labels.values()) or {}
-    if all(words.get(label) == code for code, label in labels.items()):
+    if all(words.get(label) == codes.index(code) for code, label in labels.items()):
         return None
     shown = listing(f"{code:g} for {label!r}" for code, label in labels.items())
     answers = {f"it is {label!r}": {"treated": label} for label in labels.values()}
@@ -149,7 +152,7 @@ def about_digits(name: str, tally: Tally) -> Question | None:
 
 def _labelled_codes(values: Floats, labels: Mapping[Any, str]) -> list[float]:
     """The labelled values of a number column, less those that their place shows to be amounts."""
-    if not labels or set(values) <= {0, 1}:
+    if not labels or set(values) in ({0, 1}, {1, 2}):
         return []
     plain = [value for value in values if value not in labels] or list(values)
     low, high = plain[0] - 1, plain[-1] + 1
@@ -165,49 +168,52 @@ def _labelled_codes(values: Floats, labels: Mapping[Any, str]) -> list[float]:
     return [code for code, label in labels.items() if not is_amount(code, label)]
 
 
-def _far_codes(extremes: Extremes, tally: Tally) -> list[float]:
+def _far_codes(extremes: Extremes, are_dates: bool) -> list[float]:
     """The fewest values at either end of a column that stand apart as codes do.
 
     Zero is never one, and nor is a pile that the other values run up to, as a top code is.
     """
     for step in (1, -1):
-        values, counts = extremes.values[::step], extremes.counts[::step]
+        values, counts = extremes.values[::step].tolist(), extremes.counts[::step].tolist()
+        are_codes = not are_dates
         for size in range(1, min(_MOST_CODES, len(values) - 2) + 1):
             if values[size - 1] == 0:
                 break
-            if _stand_apart(values, counts, size, tally):
-                return values[:size].tolist()  # type: ignore[no-any-return]
+            codes, rest = values[:size], values[size:]
+            # Any value is suspect if it is repeated, and the others are a speck beside the gap.
+            is_remote = abs(rest[0] - codes[-1]) >= 5 * abs(rest[-1] - rest[0])
+            are_codes = are_codes and _is_code(codes[-1])
+            if (
+                (is_remote and min(counts[:size]) >= _PILE and len(rest) >= _NEIGHBOURS)
+                or (are_dates and min(codes) > _LAST_CENTURY)
+                or (are_codes and _stand_apart(codes, rest, counts))
+            ):
+                return list(codes)
     return []
 
 
-def _stand_apart(values: Floats, counts: Ints, size: int, tally: Tally) -> bool:
-    """Whether the first `size` of a column's values, from one end, are codes."""
-    codes, rest, rows = values[:size], values[size:], counts[:size].sum()
-    gap, span = abs(rest[0] - codes[-1]), abs(rest[-1] - rest[0])
-    is_pile = rows >= _PILE + size - 1
-    if tally.kind == "M" and codes.min() > _LAST_CENTURY:
-        return True
-    if tally.kind == "M" or not all(map(_is_code, codes)):
-        # Any value is suspect if it is repeated, and the others are a speck beside the gap.
-        return bool(counts[:size].min() >= _PILE and len(rest) >= _NEIGHBOURS and gap >= 5 * span)
-    is_flag = sorted(rest) == [0, 1]
-    if gap >= 2 * span and (is_pile or is_flag or np.abs(codes).min() > 9 or codes.max() < 0):
+def _stand_apart(codes: list[float], rest: list[float], counts: list[int]) -> bool:
+    """Whether usual codes at one end of a column are set apart from the rest, nearest first."""
+    size = len(codes)
+    gap, span, rows = abs(rest[0] - codes[-1]), abs(rest[-1] - rest[0]), sum(counts[:size])
+    is_pile, is_flag = rows >= _PILE + size - 1, sorted(rest) == [0, 1]
+    if gap >= 2 * span and (is_pile or is_flag or not 0 < min(codes) < 10):
         return True
     # Below a top code, the steps of the gap would hold about as many rows as those before them.
-    steps = np.abs(np.diff(rest[: _NEIGHBOURS + 1]))
-    skipped = gap / steps.max() - 1
-    if is_pile and skipped >= 2 and skipped * counts[size : size + 3].min() >= 4:
+    steps = [abs(b - a) for a, b in pairwise(rest[: _NEIGHBOURS + 1])]
+    skipped = gap / max(steps) - 1
+    if is_pile and skipped >= 2 and skipped * min(counts[size : size + 3]) >= 4:
         return True
     # Negative codes can lie close to a column that is otherwise never negative.
-    if not codes.max() < 0 <= rest.min() or not (is_pile or codes.max() < -9):
+    if not max(codes) < 0 <= min(rest) or not (is_pile or max(codes) < -9):
         return False
     if is_flag:
-        return bool(rows < min(counts.sum() / 10, counts[-1] / 2))
-    return not np.isclose(gap, steps[0]) and bool(rest[0] > 0 or len(rest) >= _NEIGHBOURS)
+        return rows < min(sum(counts) / 10, counts[-1] / 2)
+    return not math.isclose(gap, steps[0]) and (rest[0] > 0 or len(rest) >= _NEIGHBOURS)
 
 
 def _is_code(value: float) -> bool:
-    return bool(_CODE.fullmatch(str(_number(value))))
+    return bool(_CODE.fullmatch(f"{value:.7g}" if value % 1 else str(int(value))))
 
 
 def _number(value: float) -> float:

@@ -18,6 +18,7 @@ from causalgraph.io.cells import native
 
 MOST_LEVELS = 2000
 _EXTREMES = 16
+_ENDS = np.r_[:_EXTREMES, -_EXTREMES:0]
 _CHUNK = 1 << 16
 
 
@@ -51,6 +52,8 @@ class Extremes:
 
     def without(self, values: Collection[float]) -> Extremes:
         """The same, less some values."""
+        if not values:
+            return self
         kept = np.array([value not in values for value in self.values.tolist()], bool)
         return Extremes(self.values[kept], self.counts[kept], self.is_complete)
 
@@ -58,8 +61,7 @@ class Extremes:
     def _outer(values: Floats, counts: Ints, is_complete: bool) -> Extremes:
         if len(values) <= 2 * _EXTREMES:
             return Extremes(values, counts, is_complete)
-        ends = np.arange(2 * _EXTREMES) + np.repeat([0, len(values) - 2 * _EXTREMES], _EXTREMES)
-        return Extremes(values[ends], counts[ends], False)
+        return Extremes(values[_ENDS], counts[_ENDS], False)
 
 
 @dataclass(frozen=True)

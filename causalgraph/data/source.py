@@ -17,7 +17,7 @@ from causalgraph.data.streams import Stream, dask_stream, is_large, parquet_stre
 from causalgraph.data.table import Table, present
 from causalgraph.errors import DataError
 from causalgraph.io.cells import ColumnInfo, Rule, normalise
-from causalgraph.io.file import File, Stored, from_arrow, reading
+from causalgraph.io.file import DataFileError, File, Stored, from_arrow, reading
 from causalgraph.io.formats import read_columns
 from causalgraph.io.layout import Wanted
 from causalgraph.io.parquet import is_parquet, parquet_files
@@ -235,7 +235,7 @@ class _File(_Store):
 
     def _require_unchanged(self) -> None:
         if _stamp(self.file) != self.stamp:
-            raise DataError(f"{self.file.location} has changed since the estimate. Estimate again.")
+            raise DataFileError(f"{self.file.path} has changed since the estimate. Estimate again.")
 
 
 def _stamp(file: File) -> object:

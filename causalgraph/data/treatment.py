@@ -115,7 +115,7 @@ def event_codes(levels: Levels, event: object, needed: bool) -> tuple[dict[Any, 
                 * (not tally.word)
             )
         are_labels = any(isinstance(alias, Real) for alias in levels.info.aliases)
-        way_out = f" To use the codes behind its labels, pass amounts={[name]}." * are_labels
+        way_out = f" To use the codes behind its other labels, pass amounts={[name]}." * are_labels
         require_numbers(name, tally, way_out or " An outcome of two levels takes event=.")
         if not tally.numbers:
             raise DataError(f"Every value of the outcome {name!r} is missing. Check the column.")

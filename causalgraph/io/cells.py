@@ -36,6 +36,8 @@ from .text import (
 )
 
 _MOST_ALIASES = 30
+# Numbers whose reading changes nothing: with a decimal point, and with a decimal comma.
+_PLAIN = [rf"^[-+]?\d*({mark})?([eE][-+]?\d+)?$" for mark in (r"\.\d*", r",\d*|\.(\d\d?|\d{4,})")]
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def normalise(
         values = _without_codes(values, [*rule.missing, *labelled], counts, info)
     if stored.labels and values.dtype.kind in "iuf" and rule.kind != "identifiers":
         values = _labelled(values, stored.labels, rule, info)
-    return values.rename(name), info
+    return values, info
 
 
 def native(column: pd.Series[Any]) -> pd.Series[Any]:
@@ -117,8 +119,8 @@ def native(column: pd.Series[Any]) -> pd.Series[Any]:
         return column
     kind = pd.api.types.infer_dtype(column)
     if kind in ("date", "datetime"):
-        is_zoned = any(getattr(cell, "tzinfo", None) for cell in column.dropna()[:1])
-        return pd.to_datetime(column, utc=is_zoned)
+        with suppress(ValueError):  # times in several zones are read as their text is
+            return pd.to_datetime(column)
     return column.astype("boolean") if kind == "boolean" else column.infer_objects()
 
 
@@ -185,7 +187,7 @@ def _from_text(
         is_usual = pc.and_(matches(cells, r"^\d{4}-\d\d-\d\d|days"), not stored.is_typed)
         record("read as times", pc.invert(is_usual), read)
     elif read.type != pa.bool_():
-        is_plain = matches(cells, rf"^[-+]?\d*[{stored.decimal or '.'}]?\d*([eE][-+]?\d+)?$")
+        is_plain = matches(cells, _PLAIN[stored.decimal == ","])
         record("read as numbers", pc.invert(pc.and_(is_plain, not stored.is_typed)), read)
         info.unit = None if share(is_plain) == 1 else unit_of(cells)
     if len(given) <= _MOST_ALIASES:
@@ -213,7 +215,7 @@ def _interpreted(cells: pa.Array, stored: Stored, rule: Rule, locate: Locate) ->
         return cells.cast(pa.bool_())
     if rule.kind == "codes":
         return None if stored.is_typed else _exact_numbers(cells, stored.decimal)
-    if not share(matches(cells, r"[0-9\x{ff10}-\x{ff19}]")):
+    if share(matches(cells, r"[0-9\x{ff10}-\x{ff19}]")) <= 0.5:
         return None
     # Whole numbers may be codes if they have leading zeros, or could have been stored as numbers.
     may_be_codes = rule.kind != "amounts" and (stored.is_typed or has_leading_zeros(cells))

@@ -61,8 +61,10 @@ def spelled_durations(cells: pa.Array) -> pa.Array | None:
     """A column's distinct cells as durations, if all are. A few times of day stay levels."""
     if share(matches(cells, _DURATION)) < 1:
         return None
-    is_levels = len(cells) <= MOST_LEVELS and not share(matches(cells, "day"))
-    return None if is_levels else pa.array(pd.to_timedelta(cells.to_pandas(), errors="coerce"))
+    if len(cells) <= MOST_LEVELS and not share(matches(cells, "day")):
+        return None
+    durations = pa.array(pd.to_timedelta(cells.to_pandas(), errors="coerce"))
+    return durations if durations.null_count == cells.null_count else None
 
 
 def _with_century(cells: pa.Array, locate: Locate) -> pa.Array:

@@ -98,8 +98,9 @@ class _Column:
     def _numbers(self, cells: pa.Array) -> pa.Array | None:
         if (numbers := self._parsed(cells)) is not None:
             return numbers
+        cells = pc.ascii_trim_whitespace(cells)
         is_blank = pc.is_in(pc.utf8_lower(cells), MISSING_AMONG_NUMBERS)
-        self.blanked.update(cells.filter(is_blank).to_pylist())
+        self.blanked.update(filter(None, cells.filter(is_blank).to_pylist()))
         return self._parsed(pc.if_else(is_blank, None, cells))
 
     def _parsed(self, cells: pa.Array) -> pa.Array | None:

@@ -68,27 +68,31 @@ def from_arrow(cells: pa.Array | pa.ChunkedArray, index: pd.Index[Any]) -> pd.Se
     return series.set_axis(index)
 
 
+class DataFileError(DataError):
+    """A `DataError` whose message names its file."""
+
+
 @contextmanager
 def reading(path: Path, *failures: type[Exception]) -> Iterator[None]:
     """Put the file's name on what goes wrong while it is read, a library's `failures` included."""
     damaged: tuple[type[Exception], ...] = (OSError, *failures)
     try:
         yield
+    except DataFileError:
+        raise
     except DataError as error:
-        if str(error).startswith(str(path)):
-            raise
-        raise DataError(f"{path}: {error}") from None
+        raise DataFileError(f"{path}: {error}") from None
     except PermissionError:
-        raise DataError(f"{path}: Permission to read this was denied.") from None
+        raise DataFileError(f"{path}: Permission to read this was denied.") from None
     except UnicodeError as error:
-        raise DataError(
+        raise DataFileError(
             f"{path}: The text cannot be decoded ({error}). If the extension is right, name the "
             'encoding, as with encoding="cp1251" in cg.File or the study file.'
         ) from None
     except damaged as error:
         if isinstance(error, OSError) and error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
-            raise DataError(f"{path}: {error.strerror}. Check the path.") from None
-        raise DataError(
+            raise DataFileError(f"{path}: {error.strerror}. Check the path.") from None
+        raise DataFileError(
             f"{path}: The file is damaged, cut short or not what its extension says ({error}). "
             "Save or copy it again."
         ) from error

@@ -79,7 +79,7 @@ def spell_missing(levels: pa.Array) -> pa.Array:
 def usual_spellings(levels: pa.Array, counts: NDArray[Any]) -> pa.Array:
     """Each level in the usual spelling of its column, where it differs only as a slip would.
 
-    A spelling is a slip if it differs in letter case or a final period from a much commoner one.
+    A spelling is a slip if only case, spaces or a final period set it off from a commoner one.
 
     >>> usual_spellings(pa.array(["North", "north", "South"]), np.array([99, 1, 50])).to_pylist()
     ['North', 'North', 'South']
@@ -91,7 +91,8 @@ def usual_spellings(levels: pa.Array, counts: NDArray[Any]) -> pa.Array:
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for level, count in zip(given := levels.to_pylist(), counts.tolist(), strict=True):
         if level is not None:
-            spellings[unicodedata.normalize("NFKC", level).casefold().rstrip(".")][level] += count
+            words = unicodedata.normalize("NFKC", level).casefold().rstrip(".").split()
+            spellings[" ".join(words)][level] += count
     is_binary = binary_words(spellings) is not None
     if len(spellings) == 1 and not is_binary:  # case is all that tells the levels apart
         return levels

@@ -13,6 +13,16 @@ from causalgraph.errors import CausalGraphError, listing, suggestion
 T = TypeVar("T")
 Table = dict[str, Any]
 
+# By the first word of pydantic's error types.
+_KINDS = {
+    "string": "a string",
+    "int": "an integer",
+    "float": "a number",
+    "bool": "a boolean",
+    "dict": "a table",
+    **dict.fromkeys(["list", "tuple", "sequence"], "a [list]"),
+}
+
 
 class StudyError(CausalGraphError):
     """A study file that cannot be read, or asks for something that does not exist."""
@@ -96,11 +106,11 @@ def _require_type(key: str, value: object, hint: Any) -> None:
         # As JSON, a list may stand for a tuple, while strictness still keeps "2" from being 2.
         TypeAdapter(hint).validate_json(shown(value), strict=True)
     except ValidationError as error:
-        wanted = " or ".join(
-            dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in error.errors())
+        kinds = (
+            each.get("ctx", {}).get("expected") or _KINDS.get(each["type"].partition("_")[0])
+            for each in error.errors()
         )
-        wanted = wanted.replace("valid ", "").replace("an object", "a table")
-        wanted = wanted.replace("a array", "a [list]").replace("a integer", "an integer")
+        wanted = " or ".join(dict.fromkeys(filter(None, kinds))) or "another value"
         raise StudyError(
             f"{key} = {shown(value)} has the wrong type, where {wanted} is needed."
         ) from None

@@ -28,6 +28,8 @@ MOST_BYTES = 10_000_000
 DEFAULT_CHECKS = "default"
 
 _DESIGNS: dict[str, Callable[..., Question]] = {"discontinuity": Discontinuity, "panel": Panel}
+# A backslash in double quotes, or a word processor's quote or space outside any text or comment.
+_SLIP = re.compile(r"""[^#"']*("[^"\\]*\\|[\u00a0\u200b\u2018-\u201e])""")
 _LEVEL = str | float | bool
 _KEYWORDS = keys_of(Options, "second_cluster") | {"cluster": str | list[str]}
 _KEYWORDS |= {"treated": _LEVEL, "control": _LEVEL, "event": _LEVEL}
@@ -91,7 +93,7 @@ def read_study(path: Path) -> Study:
                 "`causalgraph init` writes a study file."
             ) from None
         except (ValueError, RecursionError) as error:
-            raise StudyError(f"This is not valid TOML: {error}.{_advice(text, error)}") from None
+            raise StudyError(f"This is not valid TOML: {error}.{_advice(text)}") from None
         return plan_study(settings, path.parent, path.name, text)
 
 
@@ -179,13 +181,13 @@ class _Planner:
         return file
 
 
-def _advice(text: str, error: Exception) -> str:
-    """The line at fault, with its invisible characters shown, and a likely cure."""
-    if not (place := re.search(r"at line (\d+)", str(error))):
-        return ""
-    line = text.split("\n")[int(place[1]) - 1]
+def _advice(text: str) -> str:
+    """The first line that looks like a usual slip, with its invisible characters shown."""
     usual = 'A setting is key = "text", with straight quotes and plain spaces, once in a table.'
-    return f" The line is {line[:100]!r}. " + (BACKSLASH_HINT if "\\" in line else usual)
+    for line in text.split("\n"):
+        if _SLIP.match(line):
+            return f" Look at {line[:100]!r}. " + (BACKSLASH_HINT if "\\" in line else usual)
+    return f" {usual}"
 
 
 def _require_in_place(settings: Table) -> None:

@@ -132,7 +132,7 @@ def write_template(path: Path, settings: Table) -> list[str]:
         categorical=shown(codes),
         missing_codes=_inline(coded),
         amounts=shown(list(dict.fromkeys(each.column for each in questions if each.is_of_amounts))),
-        curve=_CURVE * (is_backdoor and len(levels) > 2),
+        curve=_CURVE * (is_backdoor and len(levels) != 2),
         sensitivity=_SENSITIVITY.format(shown(estimand.adjustment[0]))
         if is_backdoor and estimand.adjustment
         else "",

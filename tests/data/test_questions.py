@@ -185,6 +185,8 @@ def test_a_labelled_treatment_follows_its_labels_or_asks(data, labelled):
     flipped = data.assign(t=1 - data["t"])
     assert effect(labelled(flipped, t={0: "Treated", 1: "Control"})).value == value(data)
     assert effect(labelled(data, t={0: "No", 1: "Yes"})).value == value(data)
+    with pytest.raises(cg.DataError, match="Which is treated"):
+        effect(labelled(data.assign(t=2 - data["t"]), t={1: "Treated"}))
     path = labelled(flipped, t={0: "Behandelt", 1: "Vergleich"})
     with pytest.raises(cg.DataError, match="Which is treated"):
         effect(path)
