@@ -1,7 +1,7 @@
-"""What dependence between nearby units adds to the variance of an estimate.
+"""The network HAC variance (Kojevnikov, Marmer and Song 2021; Leung 2022), over two ties.
 
 Two units are near if they are tied or share a neighbour, which is as far as one treatment moves
-two exposures together. The products of their influences are added up, once for each such pair.
+two exposures together. The products of their influence functions are added, once for each pair.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _MOST_HIDDEN = 0.25
 _GIANT = 0.1  # the share of all units that a giant hub is tied to
 
 
-def along_ties(
+def network_hac(
     covariance: Covariance,
     ties: csr_array,
     units: Ints,
@@ -32,7 +32,7 @@ def along_ties(
     *,
     is_expected: bool = True,
 ) -> Covariance:
-    """The covariance, with that of near units that lie in different clusters.
+    """The covariance, plus the cross-products of near units that lie in different clusters.
 
     That sum is noisy. It never lowers the variance, and its noise costs degrees of freedom. Unless
     dependence `is_expected`, it counts only as far as it stands out from the noise.

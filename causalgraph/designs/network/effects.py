@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.designs.network.dependence import along_ties
+from causalgraph.designs.network.dependence import network_hac
 from causalgraph.designs.network.neighbours import Neighbours, neighbours_of
 from causalgraph.diagnostics.positivity import WARN_ABOVE, unsupported_share
 from causalgraph.errors import CausalGraphError, MethodError, OverlapError
@@ -34,8 +34,8 @@ _SLACK = 1e-10  # keeps a unit that lies on a limit, whatever the rounding
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class TiedEffect(ArmEffect):
-    """An effect whose sample has the network's columns, and whose interval allows for the ties."""
+class ExposureEffect(ArmEffect):
+    """An effect of a unit's treatment or exposure, with a network HAC interval."""
 
     def describe(self) -> str:
         """A few sentences for a methods paragraph."""
@@ -48,8 +48,10 @@ class TiedEffect(ArmEffect):
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class NetworkEffect(TiedEffect):
+class NetworkEffect(ExposureEffect):
     """The direct effect of a unit's own treatment, with the spillover from its neighbours'."""
+
+    noun: ClassVar[str] = "direct effect"
 
     @property
     def has_spillover(self) -> bool:
@@ -60,9 +62,6 @@ class NetworkEffect(TiedEffect):
     def spillover(self) -> Effect:
         """The effect of being exposed. It raises, with the reason, if the data cannot give it."""
         return self._related("spillover")
-
-    def sentence(self) -> str:
-        return super().sentence().replace("The effect", "The direct effect", 1)
 
     def sections(self) -> list[str | pd.DataFrame]:
         if not self.has_spillover:
@@ -81,22 +80,24 @@ class NetworkEffect(TiedEffect):
         return effect_table(rows).plot(ax)
 
 
-def _network_covariance(around: Neighbours, fit: AdjustedFit, gradient: Floats) -> Covariance:
+def _covariance(
+    neighbours: Neighbours, is_spillover: bool, fit: AdjustedFit, gradient: Floats
+) -> Covariance:
     """The covariance that allows for dependence between units up to two ties apart."""
     sample, influence = fit.sample, fit.estimates.influence
 
     def through_outcome(block: Block) -> Floats:
-        # That neighbours have like covariates, and so like effects, is no error about them.
+        # The estimand is about these units, so their covariates count as fixed.
         return gradient @ (influence(block) - fit.parts(block).covariate)
 
-    return along_ties(
+    return network_hac(
         sandwich(fit.estimates.led_by(0.0, gradient)),
-        around.ties,
-        around.places[sample.gather(lambda block: block.row)],
+        neighbours.ties,
+        neighbours.places[sample.gather(lambda block: block.row)],
         sample.gather(through_outcome),
         sample.gather(lambda block: block.cluster),
         # Neighbours' exposures have a cause in common, and their own treatments need not.
-        is_expected=sample.treatment == EXPOSED,
+        is_expected=is_spillover,
     )
 
 
@@ -113,30 +114,32 @@ class NetworkAnalysis:
         return cast("Sample", request.method.prepare(request))
 
     def fit(self, sample: Sample, request: Request) -> ArmFit:
-        """Both fits. The direct one stands where the spillover cannot be had."""
+        """The direct effect, with the spillover or the reason why the data cannot give it."""
         network, method = request.estimand, cast("AdjustingMethod", request.method)
-        around = neighbours_of(request, network, method.score_model())
+        neighbours = neighbours_of(request, network, method.score_model())
         # In tenths: within a close-knit group, the exact share gives away a unit's own treatment.
-        share = around.share(around.treated).round(1)
-        held = {EXPOSED: around.exposed(network.exposure), "[share of neighbours treated]": share}
-        rows = around.added(sample, held, bent=is_flexible(*method.models()))
-        direct = _tied(NetworkEffect, request, method, rows, around)
+        share = neighbours.share(neighbours.treated).round(1)
+        held = {
+            EXPOSED: neighbours.exposed(network.exposure),
+            "[share of neighbours treated]": share,
+        }
+        rows = neighbours.added(sample, held, flexible=is_flexible(*method.models()))
+        direct = _fit_on_network(NetworkEffect, request, method, rows, neighbours)
         try:
-            return replace(
-                direct, related={"spillover": _spillover(request, method, sample, around)}
-            )
+            spillover = _spillover(request, method, sample, neighbours)
         except CausalGraphError as error:
             return replace(direct, related={"spillover": error})
+        return replace(direct, related={"spillover": spillover})
 
 
 def _spillover(
-    request: Request, method: AdjustingMethod, rows: Sample, around: Neighbours
+    request: Request, method: AdjustingMethod, rows: Sample, neighbours: Neighbours
 ) -> ArmFit:
-    """The spillover in the widest population with the best support that any has."""
+    """The spillover in the widest trimmed population with positivity, or else the best one."""
     fits, refusals = [], []
     for least in LEAST_CHANCES:
         try:
-            fit = _spillover_within(least, request, method, rows, around)
+            fit = _spillover_within(least, request, method, rows, neighbours)
         except OverlapError as error:
             refusals.append(error)
             continue
@@ -150,22 +153,23 @@ def _spillover(
 
 
 def _spillover_within(
-    least: float, request: Request, method: AdjustingMethod, rows: Sample, around: Neighbours
+    least: float, request: Request, method: AdjustingMethod, rows: Sample, neighbours: Neighbours
 ) -> ArmFit:
     """The spillover among units whose chance of exposure is at least `least` from 0 and from 1."""
     network = request.estimand
-    exposed, chance = around.exposed(network.exposure), around.chance(network.exposure)
-    is_known = (around.degree > 0) & (around.unknown == 0)
+    exposed, chance = neighbours.exposed(network.exposure), neighbours.chance(network.exposure)
+    is_known = (neighbours.degree > 0) & (neighbours.unknown == 0)
     share = exposed[is_known].mean() if is_known.any() else 0.0
     # Where exposure is rare, or all but certain, the usual limit would leave hardly anyone.
     low, spare = (float(f"{least * min(1, each / _RARE):.1g}") for each in (share, 1 - share))
     is_open = is_known & (low - _SLACK <= chance) & (chance <= 1 - spare + _SLACK)
 
-    sample = rows.with_column(EXPOSED, lambda b: around.of(b, exposed).astype(int), (False, True))
+    name = rows.spare_name(EXPOSED)
+    sample = rows.with_column(name, lambda b: neighbours.of(b, exposed).astype(int), (False, True))
     sample = replace(
-        sample.with_roles(treatment=EXPOSED), covariates=(*rows.covariates, rows.treatment)
+        sample.with_roles(treatment=name), covariates=(*rows.covariates, rows.treatment)
     )
-    sample = sample.where(lambda block: around.of(block, is_open))
+    sample = sample.where(lambda block: neighbours.of(block, is_open))
     if sample.counts.min() < LEAST_ROWS:
         raise OverlapError(
             f"Of the units whose exposure could have gone either way, {sample.counts[1]:,} have "
@@ -173,16 +177,16 @@ def _spillover_within(
             "Set exposure= to a share that divides the units, such as the share that is treated."
         )
     odds = {"[log odds of exposure]": np.log(chance / (1 - chance))}
-    sample = around.added(sample, odds, bent=is_flexible(*method.models()))
+    sample = neighbours.added(sample, odds, flexible=is_flexible(*method.models()))
     if isinstance(method.score_model(), str):  # known scores are of treatment, not of exposure
         method = replace(method, propensity=Spline())  # type: ignore[call-arg]
-    fit = _tied(TiedEffect, request, method, sample, around)
+    fit = _fit_on_network(ExposureEffect, request, method, sample, neighbours)
 
-    units = rows.gather(lambda block: around.places[block.row])
+    units = rows.gather(lambda block: neighbours.places[block.row])
     extreme = f"whose chance of it is below {low:g} or above {1 - spare:.9g}"
     reasons = {
-        "with no ties": around.degree == 0,
-        "with a neighbour of unknown treatment": around.unknown > 0,
+        "with no ties": neighbours.degree == 0,
+        "with a neighbour of unknown treatment": neighbours.unknown > 0,
         extreme: is_known & ~is_open,
     }
     left_out = {why: int(is_out[units].sum()) for why, is_out in reasons.items()}
@@ -206,16 +210,14 @@ def _population(fit: ArmFit, request: Request, left_out: dict[str, int]) -> str:
     return ", ".join(clauses)
 
 
-def _tied(
-    result: type[TiedEffect],
+def _fit_on_network(
+    result: type[ExposureEffect],
     request: Request,
     method: AdjustingMethod,
     sample: Sample,
-    around: Neighbours,
+    neighbours: Neighbours,
 ) -> ArmFit:
     method = method.including(sample.covariates[len(request.estimand.adjustment) :])
-    fit, dependence = (
-        cast("ArmFit", method.fit(sample, request)),
-        partial(_network_covariance, around),
-    )
+    fit = cast("ArmFit", method.fit(sample, request))
+    dependence = partial(_covariance, neighbours, sample.treatment != request.estimand.treatment)
     return replace(fit, subgroup=None, result=result, dependence=dependence)

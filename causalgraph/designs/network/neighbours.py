@@ -1,8 +1,8 @@
-"""What surrounds each unit: its neighbours' number, covariates, treatments and scores."""
+"""Each unit's degree, exposure and exposure probability, and its neighbours' covariates."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 
 MOST_SHARES = 12  # of the levels of one category column
 _HUB = 10  # times the median degree
+_DEGREE = "[degree]"
 _SURE = 1e-9  # how near to 0 or 1 a chance may come
+
+Columns = Sequence[tuple[str, Floats]]  # each with the name that it would like
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +42,7 @@ class Neighbours:
     units: pd.Index[Any]
     ties: csr_array
     places: Ints  # the unit of each of the request's rows, which may be a subgroup's
-    summaries: Mapping[str, Floats]  # the covariates that the network adds
+    summaries: Columns  # the covariates that the network adds
     treated: Floats  # how many neighbours are
     unknown: Floats  # how many have no recorded treatment
     scores: Floats  # the unit's own chance of treatment
@@ -86,29 +89,29 @@ class Neighbours:
         """The entries that belong to a block's rows."""
         return values[self.places[block.row]]
 
-    def added(self, sample: Sample, columns: Mapping[str, Floats], *, bent: bool) -> Sample:
-        """The sample with the summaries and these columns, for models that are `bent` or not."""
-        return _with_columns(sample, {**self.summaries, **columns}, self.places, bent)
+    def added(self, sample: Sample, columns: Mapping[str, Floats], *, flexible: bool) -> Sample:
+        """The sample with the summaries and these columns, for models that are flexible or not."""
+        return _with_columns(sample, [*self.summaries, *columns.items()], self.places, flexible)
 
 
-# The last survey of each source, for as long as it lives: every level of `by` asks for it again.
-_SURVEYS: WeakKeyDictionary[Source, tuple[object, Neighbours]] = WeakKeyDictionary()
+# The last result for each source, for as long as it lives: every level of `by` asks for it again.
+_CACHE: WeakKeyDictionary[Source, tuple[object, Neighbours]] = WeakKeyDictionary()
 
 
 def neighbours_of(request: Request, network: Any, model: AnyModel) -> Neighbours:
-    """What surrounds the request's rows, with those that are dropped or lie outside a subgroup."""
+    """The neighbours of the request's rows, even those that are dropped or outside a subgroup."""
     source, options = _everyone(request.source), replace(request.options, by=None)
-    asked, found = _SURVEYS.get(source, (None, None))
+    asked, found = _CACHE.get(source, (None, None))
     if found is None or asked != (network, model, options):
-        found = _survey(source, options, network, model)
+        found = _read(source, options, network, model)
         if request.options.by is not None:
-            _SURVEYS[source] = (network, model, options), found
+            _CACHE[source] = (network, model, options), found
     if source is request.source:
         return found
     return replace(found, places=positions(found.units, read_units(request.source, network.unit)))
 
 
-def _survey(source: Source, options: Options, network: Any, model: AnyModel) -> Neighbours:
+def _read(source: Source, options: Options, network: Any, model: AnyModel) -> Neighbours:
     units = read_units(source, network.unit)
     ties, everyone = network.ties.matrix(units).astype(float), np.arange(len(units))
 
@@ -131,7 +134,8 @@ def _survey(source: Source, options: Options, network: Any, model: AnyModel) -> 
     summaries = _summaries(ties, described)
     model, own = Spline() if model is None else model, len(described.covariates)
     described = _with_columns(described, summaries, everyone, is_flexible(model))
-    model = including(model, described.covariates[own:])
+    for column in described.covariates[own:]:
+        model = model.including(column) if isinstance(model, Model) else model
     score = fit_score(described, model, Task(TARGETS["ate"], options.seed))
     scores = np.full(len(units), recorded.shares[1])
     scores[described.gather(lambda b: b.row)] = described.gather(lambda b: chances(score, b)[1])
@@ -139,60 +143,51 @@ def _survey(source: Source, options: Options, network: Any, model: AnyModel) -> 
     return Neighbours(units, ties, everyone, summaries, treated, unknown, scores)
 
 
-def including(model: AnyModel, columns: Iterable[str]) -> AnyModel:
-    """A model that also has these columns, even if the user listed its terms."""
-    for column in columns:
-        model = model.including(column) if isinstance(model, Model) else model
-    return model
-
-
 def _everyone(source: Source) -> Source:
     return _everyone(source.source) if isinstance(source, Subgroup) else source
 
 
-def _with_columns(
-    sample: Sample, columns: Mapping[str, Floats], places: Ints, bent: bool
-) -> Sample:
+def _with_columns(sample: Sample, columns: Columns, places: Ints, flexible: bool) -> Sample:
     block = sample.whole("A network")
     units = places[block.row]
-    added = {name: values[units] for name, values in columns.items()}
-    # Two splines of the degree agree where the rows are and run apart beyond them. Only hubs,
-    # which lie far past the last knot, need a second shape.
-    if bent and not _has_hubs(added["[degree]"]):
-        del added["[degree]"]
-    added = {name: values for name, values in added.items() if np.ptp(values) > 0}
-    return replace(
-        sample.with_rows(replace(block, columns={**block.columns, **added})),
-        covariates=(*sample.covariates, *added),
-        centres={**sample.centres, **{name: values.mean() for name, values in added.items()}},
-    )
+    for wanted, everyone in columns:
+        values, name = everyone[units], sample.spare_name(wanted)
+        # Two splines of the degree agree where the rows are and run apart beyond them. Only hubs,
+        # which lie far past the last knot, need a second shape.
+        if np.ptp(values) and not (flexible and wanted == _DEGREE and not _has_hubs(values)):
+            block, centres = (
+                block.with_column(name, values),
+                {**sample.centres, name: values.mean()},
+            )
+            sample = replace(sample, covariates=(*sample.covariates, name), centres=centres)
+    return sample.with_rows(block)
 
 
 def _has_hubs(degree: Floats) -> bool:
     return bool(degree.max() >= _HUB * max(np.median(degree), 1))
 
 
-def _summaries(ties: csr_array, sample: Sample) -> dict[str, Floats]:
+def _summaries(ties: csr_array, sample: Sample) -> Columns:
     """The degree, and each covariate's mean and total among the neighbours that have them all."""
     degree, block = np.diff(ties.indptr).astype(float), sample.whole("A network")
-    found = {"[log degree]": np.log1p(degree), "[degree]": degree}
+    found = [("[log degree]", np.log1p(degree)), (_DEGREE, degree)]
     if not degree.all():
-        found["[isolated]"] = 1.0 * (degree == 0)
-    columns = dict(_as_numbers(sample, block, degree[block.row]))
+        found.append(("[isolated]", 1.0 * (degree == 0)))
+    columns = list(_as_numbers(sample, block, degree[block.row]))
     # Centred, so that a unit with no neighbours gets the mean, and a constant stays one.
     values = np.zeros((len(degree), len(columns) + 1))
     values[block.row] = np.column_stack(
-        [*(each - each.mean() for each in columns.values()), np.ones(len(block))]
+        [*(each - each.mean() for _, each in columns), np.ones(len(block))]
     )
     *totals, count = (ties @ values).T
     has_hubs = _has_hubs(degree)
-    for (name, own), total in zip(columns.items(), totals, strict=True):
+    for (name, own), total in zip(columns, totals, strict=True):
         # Rounded, since the order of a sum would otherwise split equal means into several knots.
         spread = own.std() or 1
         mean = np.round(total / np.maximum(count, 1) / spread, 9) * spread
-        found[f"[neighbours' {name}]"] = own.mean() + mean
+        found.append((f"[neighbours' {name}]", own.mean() + mean))
         if has_hubs:  # otherwise a total is much like a mean
-            found[f"[neighbours' total {name}]"] = mean * degree
+            found.append((f"[neighbours' total {name}]", mean * degree))
     return found
 
 

@@ -13,7 +13,7 @@ from causalgraph.data.block import Block, Floats
 from causalgraph.data.edges import Ties
 from causalgraph.data.sample import Sample
 from causalgraph.designs.network import Network
-from causalgraph.designs.network.dependence import along_ties
+from causalgraph.designs.network.dependence import network_hac
 from causalgraph.designs.network.neighbours import Neighbours, neighbours_of
 from causalgraph.display.text import p_is
 from causalgraph.estimators.adjustment import AdjustedEffect
@@ -27,12 +27,12 @@ from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.verdict import Verdict
 
 _LEAST_ROWS = 30
-_LEAST_SURPRISE = 5  # summed squares: about so many units that fell on the unexpected side
+_LEAST_VARIATION = 5  # of an exposure's residuals: as if so many units had the unexpected one
 
 
 @dataclass(frozen=True)
 class Interference(Check):
-    """Tests the assumption that one unit's treatment leaves the outcomes of others alone.
+    """Test the assumption that one unit's treatment leaves the outcomes of others alone.
 
     `ties` and `unit` are as for `Network`. Outcomes are set against the part of the neighbours'
     treatment that their covariates do not predict, so that like neighbours raise no alarm.
@@ -55,10 +55,10 @@ class Interference(Check):
         if len(effect.sample.arms) > 2:
             return _untested("the treatment has more than two levels; recode it as 0 and 1")
         network = Network(effect.estimand, self.ties, self.unit)
-        around = neighbours_of(effect.request, network, None)
-        is_tied = (around.degree > 0) & (around.unknown == 0)
-        sample = effect.sample.where(lambda block: around.of(block, is_tied) & (block.r > 0))
-        table = _slopes(sample.with_treatment(), around) if sample.n >= _LEAST_ROWS else None
+        neighbours = neighbours_of(effect.request, network, None)
+        is_tied = (neighbours.degree > 0) & (neighbours.unknown == 0)
+        sample = effect.sample.where(lambda block: neighbours.of(block, is_tied) & (block.r > 0))
+        table = _slopes(sample.with_treatment(), neighbours) if sample.n >= _LEAST_ROWS else None
         if table is None or table.empty:
             return _untested(
                 "the covariates leave too little variation in the neighbours' treatment, or none "
@@ -88,20 +88,23 @@ def _untested(why: str) -> Verdict:
     return Verdict("inconclusive", f"Interference was not tested, because {why}.")
 
 
-def _slopes(sample: Sample, around: Neighbours) -> pd.DataFrame:
-    """The outcome's slope on each measure of exposure, after both are freed of the covariates."""
-    chance, expected = around.chance("any"), around.share(around.ties @ around.scores)
-    surprises = {
-        "having a treated neighbour": around.exposed("any") - chance,
-        "the share of neighbours treated": around.share(around.treated) - expected,
+def _slopes(sample: Sample, neighbours: Neighbours) -> pd.DataFrame:
+    """The outcome's slope on each measure of exposure, with the covariates partialled out."""
+    chance, expected = (
+        neighbours.chance("any"),
+        neighbours.share(neighbours.ties @ neighbours.scores),
+    )
+    centred = {
+        "having a treated neighbour": neighbours.exposed("any") - chance,
+        "the share of neighbours treated": neighbours.share(neighbours.treated) - expected,
     }
-    sample = around.added(
-        sample, {"[chance of exposure]": chance, "[expected share]": expected}, bent=True
+    sample = neighbours.added(
+        sample, {"[chance of exposure]": chance, "[expected share]": expected}, flexible=True
     )
     responses = [Response("the outcome", Family(), lambda block: block.y)]
     responses += [
-        Response(name, Family(), lambda block, v=values: around.of(block, v))  # type: ignore[misc]
-        for name, values in surprises.items()
+        Response(name, Family(), lambda block, v=values: neighbours.of(block, v))  # type: ignore[misc]
+        for name, values in centred.items()
     ]
     fits = Spline().fit(sample, responses)
 
@@ -111,16 +114,16 @@ def _slopes(sample: Sample, around: Neighbours) -> pd.DataFrame:
 
     hc2, outcome, *exposures = sample.gather(residuals)
     rows, tests = sample.whole("Interference"), {}
-    for name, exposure in zip(surprises, exposures, strict=True):
-        if exposure @ exposure < _LEAST_SURPRISE or outcome.std() <= 1e-9 * rows.y.std():
+    for name, exposure in zip(centred, exposures, strict=True):
+        if exposure @ exposure < _LEAST_VARIATION or outcome.std() <= 1e-9 * rows.y.std():
             continue
         weight = rows.w * exposure / (rows.w @ exposure**2)
         slope = weight @ outcome
-        influence = np.zeros(len(around.places))
+        influence = np.zeros(len(neighbours.places))
         influence[rows.row] = weight * (outcome - slope * exposure) * hc2
         spread = sandwich(Estimates(np.array([slope]), sample, partial(_at_rows, influence)))
-        units = around.places[rows.row]
-        spread = along_ties(spread, around.ties, units, influence[rows.row], rows.cluster)
+        units = neighbours.places[rows.row]
+        spread = network_hac(spread, neighbours.ties, units, influence[rows.row], rows.cluster)
         if se := spread.se[0]:
             tests[name] = (slope, se, slope / se, wald(slope, se, 0.95, spread.df[0]).p_value)
     return pd.DataFrame(list(tests.values()), list(tests), ["slope", "se", "z", "p_value"])

@@ -6,7 +6,7 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from causalgraph.designs.network.dependence import along_ties, near_products
+from causalgraph.designs.network.dependence import near_products, network_hac
 from causalgraph.designs.network.neighbours import Neighbours
 from causalgraph.inference.covariance import Covariance
 
@@ -63,7 +63,7 @@ def test_listing_the_pairs_of_some_units_comes_close(graph):
 
 def widened(graph, values):
     units, plain = np.arange(len(values)), Covariance.of(np.linalg.norm(values), 1000)
-    return along_ties(plain, matrix(graph), units, values, units).se[0] / plain.se[0]
+    return network_hac(plain, matrix(graph), units, values, units).se[0] / plain.se[0]
 
 
 def test_opposite_neighbours_do_not_shrink_the_error():

@@ -30,6 +30,13 @@ def assert_right(effect):
     assert abs(effect.spillover.value - SPILLOVER) < 3 * effect.spillover.se < 0.7
 
 
+def test_covariates_may_have_the_names_of_the_added_columns(effect):
+    names = {"x": "[exposed]", "flag": "[log degree]"}
+    network = cg.Network(estimand_for(names.values()), TIES, "id")
+    renamed = cg.estimate(network, DATA.rename(columns=names))
+    assert numbers(renamed) == pytest.approx(numbers(effect), rel=1e-4)
+
+
 def column(effect, name):
     block = effect.sample.whole("a test")
     return pd.Series(block.columns[name], block.row)
