@@ -8,8 +8,10 @@ import warnings
 from collections import Counter
 from functools import partial
 
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
 import causalgraph as cg
-from benchmarks.timing import seconds
+from benchmarks.timing import seconds, timed
 from tests.simulations.refutation import CLASSIC, ESTIMAND, study
 from tests.simulations.studies import standard
 
@@ -31,6 +33,8 @@ SOUND = {
     "sampling weights, on the treated": case(weights="weight", target="att", share=1),
     "300 rows": case(rows=300, share=1),
     "300 rows, bent, 0/1 outcome": case("bent", "binary", rows=300, share=1),
+    "300 rows, a step of six in a corner": case("corner", rows=300, share=1),
+    "a side outcome that shares the outcome's noise": case("correlated outcomes", share=1),
     "100,000 rows, bent": case("bent", rows=100_000, share=0.2),
     "poor overlap, trimmed": case("poor overlap", method=cg.DoublyRobust(trim=0.1)),
     "a dose": case("dose"),
@@ -46,6 +50,7 @@ SOUND = {
 }
 FLAWED = {
     "a hidden confounder that moves a side outcome": case("hidden", "side"),
+    "the same in 600 rows": case("hidden", "side", rows=600),
     "a missing edge": case("missing edge"),
     "`Regression(Linear())` on bent confounding": case("bent", method=cg.Regression(cg.Linear())),
     "`Weighting(Logit())` on bent confounding": case("bent", method=cg.Weighting(cg.Logit())),
@@ -81,19 +86,24 @@ def rates(title, cases, runs, only):
 
 
 def timing():
-    print("| job | rows | CPU seconds |\n|---|--:|--:|")
+    print("| job | rows | covariates | CPU seconds | the estimate's |\n|---|--:|--:|--:|--:|")
+    usual = [(10_000, 12), (1_000_000, 12)]
+    boosted = cg.DoublyRobust(HistGradientBoostingClassifier(), HistGradientBoostingRegressor())
     jobs = {
         "the classic three, 100 draws each, on `Weighting(Logit())`": (
             cg.Weighting(cg.Logit()),
             lambda effect: cg.refute(effect, CLASSIC),
+            usual,
         ),
-        "the default suite on the default estimator": (None, cg.refute),
-        "`sensitivity` with a benchmark": (None, lambda effect: cg.sensitivity(effect, "x0")),
+        "the default suite on the default estimator": (None, cg.refute, [*usual, (10_000, 100)]),
+        "the default suite on boosted trees": (boosted, cg.refute, usual[:1]),
+        "`sensitivity` with a benchmark": (None, partial(cg.sensitivity, benchmark="x0"), usual),
     }
-    for name, (method, job) in jobs.items():
-        for rows in (10_000, 1_000_000):
-            taken = seconds(partial(job, cg.estimate(*standard(rows), method)))
-            print(f"| {name} | {rows:,} | {taken:.2g} |", flush=True)
+    for name, (method, job, sizes) in jobs.items():
+        for rows, covariates in sizes:
+            once, effect = timed(partial(cg.estimate, *standard(rows, covariates), method), 0.5)
+            taken = seconds(partial(job, effect))
+            print(f"| {name} | {rows:,} | {covariates} | {taken:.2g} | {once:.2g} |", flush=True)
 
 
 def main():

@@ -23,7 +23,7 @@ CHECK_NAMES = tuple(_CLASS_NAMES)
 
 # These judge the average of their draws, which a few settle well enough.
 _FEW_DRAWS = ("placebo_treatment", "random_common_cause", "subset", "simulated_outcome")
-_OPTIONS = {name: {"draws": 20} for name in _FEW_DRAWS}
+_OPTIONS = {name: {"draws": 10} for name in _FEW_DRAWS}
 
 
 def refute(

@@ -74,7 +74,7 @@ def test_links_that_no_correlation_shows_are_found():
         lambda d: d.a**2 * (d.group == "north"),
     ],
 )
-def test_a_shape_that_splines_miss_is_not_taken_for_an_edge_and_hides_none(shape):
+def test_a_shared_shape_is_not_taken_for_an_edge_and_hides_none(shape):
     graph = cg.Graph("{a b group} -> {t y side}; t -> y")
     data, estimand = study(3000, 0), cg.identify(graph, "t", "y")
     shared = data.assign(y=data.y + 2 * shape(data), side=data.side + 2 * shape(data))
@@ -231,7 +231,7 @@ def test_a_negative_control_tells_a_spillover_from_a_direct_effect():
     )
 
 
-def test_order_labels_and_units_change_no_test_among_neighbours():
+def test_order_labels_and_units_change_no_test():
     estimand = cg.identify(cg.Graph("{a b group} -> {t y side}; t -> y"), "t", "y")
     data = study(1000, 0).round({"a": 1})
     step = 4 * (data.a > (data.group == "north"))

@@ -31,6 +31,11 @@ def study(rows, seed, *traits):
         y, side = y + 0.6 * b**2 + np.sin(1.5 * a), side + np.abs(b) + np.sin(1.5 * a)
     if "steps" in traits:
         index, y, side = index - (a > 0.5), y + 3 * (a > 0.5), side + 3 * (a > 0.5)
+    if "corner" in traits:
+        corner = (a > 0) & (b > 0)
+        index, y, side = index - 1.5 * corner, y + 6 * corner, side + 6 * corner
+    if "correlated outcomes" in traits:
+        side = side + noise
     if "hidden" in traits:
         index, y = index + 0.6 * hidden, y + 0.6 * hidden
         side = side + 0.6 * hidden * ("side" in traits)

@@ -129,7 +129,7 @@ def _tested(
             for key, name in zip(keys, (a, b), strict=True):
                 if key not in fitted:
                     fitted[key] = Residuals.of(sample, name, given + also)
-            found = dependence(sample, fitted[keys[0]], fitted[keys[1]], given + also)
+            found = dependence(sample, fitted[keys[0]], fitted[keys[1]])
         except CausalGraphError:
             continue
         rows.append((a, b, listing(given), *found, sample.n))
