@@ -145,7 +145,7 @@ def with_collinear(sample: Sample, benchmark: Sequence[str]) -> tuple[str, ...]:
             return scores[column] if len(scores) else column - centre
 
         left = _partialled(replace(pilot, covariates=tuple(by)), [], values, 1)
-        return bool(left.products[0, 0] < _EXACT * left.total[0, 0])
+        return bool(left.products[0, 0] < _EXACT * left.squares[0])
 
     for name in benchmark:
         while is_determined(name, rest) and not is_determined(name, []):
@@ -224,7 +224,7 @@ def _of_residuals(fit: Any, sample: Sample, left: Residuals, level: float | None
     """The bound of the slope between residuals; with a `level`, that of its textbook interval."""
     (tt, ty), (_, yy) = left.products
     df = left.rows - left.rank - 1
-    _require_residual((tt * yy - ty**2) * (df > 1), tt * left.total[1, 1], sample)
+    _require_residual((tt * yy - ty**2) * (df > 1), tt * left.squares[1], sample)
     slope, unexplained = ty / tt, yy - ty**2 / tt
     step = 1.0 if fit.task.doses is None else np.diff(fit.task.doses)[0]
     bound = Bound("least_squares", float(step * slope), unexplained, step**2 / tt)
