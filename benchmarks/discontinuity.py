@@ -32,6 +32,7 @@ SOUND = {
 
 def coverage(draws=1000):
     """Coverage of the interval beside that of the estimate plus or minus 1.96 standard errors."""
+    rare = {"0/1 outcome, 3% without treatment": {"rare": True}}
     weak = {f"fuzzy, take-up jumps {jump}": {"take_up": jump} for jump in (0.4, 0.2, 0)}
 
     def row(name, design):
@@ -46,7 +47,7 @@ def coverage(draws=1000):
         return name, covered(usual, EFFECT), covered(intervals, EFFECT), unbounded
 
     header = ["design", "usual interval", "`ci`", "unbounded"]
-    table(header, (row(*each) for each in (SOUND | weak).items()))
+    table(header, (row(*each) for each in (SOUND | rare | weak).items()))
 
 
 def checks(draws=400):

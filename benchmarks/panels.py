@@ -8,6 +8,7 @@ import importlib.util
 import io
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from tests.simulations.panels import (
     WITH_X,
     factors,
     parallel,
+    surveys,
     truth,
 )
 
@@ -31,20 +33,19 @@ def table(header, rows):
 
 
 def covered(make, draws, design=DESIGN, method=None, **options):
-    """How often the interval covers, how often 1.96 standard errors do, and its relative width."""
+    """How often the interval covers, its width over the ideal, and how often it is refused."""
     found = []
     for seed in range(draws):
         data = make(seed)
         with contextlib.suppress(cg.OverlapError, cg.DataError):
             effect = cg.estimate(design, data, method, **options)
-            found.append((effect.value - truth(data), effect.se, np.ptp(effect.ci) / 2))
-    error, se, reach = np.abs(found).T
-    width = reach.mean() / np.quantile(error, 0.95)
-    shares = [f"{np.mean(error <= each):.1%}" for each in (reach, 1.96 * se)]
-    return [*shares, f"{width:.2f}", str(draws - len(found))]
+            found.append((effect.value - truth(data), *(np.array(effect.ci) - truth(data))))
+    error, low, high = np.transpose(found)
+    width = np.median(high - low) / 2 / np.quantile(np.abs(error), 0.95)
+    return [f"{np.mean(low * high <= 0):.1%}", f"{width:.2f}", str(draws - len(found))]
 
 
-COVERAGE = ["study", "interval covers", "1.96 se covers", "width over the ideal", "refused"]
+COVERAGE = ["study", "interval covers", "width over the ideal", "refused"]
 CLUSTERED = {"cluster": "cluster"}
 STUDIES = {
     "100 treated in 3 cohorts, 100 untreated": ({}, {}),
@@ -76,30 +77,41 @@ STUDIES = {
 }
 
 
-def coverage(draws=1000):
+SURVEYS = {
+    "cross-sections, 15 of 30 groups": ({}, {}),
+    "the same, a covariate shifts and drives trends": ({"covariate": 0.5}, {"design": WITH_X}),
+    "cross-sections, 1 of 26 groups": ({"treated": 1, "untreated": 25}, {}),
+    "cross-sections, 2 groups with no shocks": ({"treated": 1, "untreated": 1, "shock": 0}, {}),
+}
+
+
+def coverage(draws=800):
     table(
         COVERAGE,
         (
-            [name, *covered(lambda seed, shape=shape: parallel(seed, **shape), draws, **options)]
-            for name, (shape, options) in STUDIES.items()
+            [name, *covered(partial(make, **shape), draws, **options)]
+            for make, studies in ((parallel, STUDIES), (surveys, SURVEYS))
+            for name, (shape, options) in studies.items()
         ),
     )
 
 
 POOLS = {
     "1 treated, 30 donors": {},
-    "1 treated, 10 donors": {"donors": 10},
+    "1 treated, 19 donors, a growing effect": {"donors": 19, "growth": 1},
+    "1 treated, three times as noisy": {"louder": 3},
+    "1 treated, a third as noisy": {"louder": 1 / 3},
     "1 treated, 30 donors, 5 earlier periods": {"before": 5},
     "1 treated, heavy tails": {"heavy": True},
     "3 treated in turn, 20 donors": {"treated": 3, "donors": 20, "stagger": 2},
 }
 
 
-def synthetic(draws=300):
+def synthetic(draws=200):
     table(
         ["method", *COVERAGE],
         (
-            [method.name, name, *covered(lambda s, o=shape: factors(s, **o), draws, method=method)]
+            [method.name, name, *covered(partial(factors, **shape), draws, method=method)]
             for method in SYNTHETIC
             for name, shape in POOLS.items()
         ),

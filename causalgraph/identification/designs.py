@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from causalgraph.errors import MethodError, listing
+from causalgraph.errors import MethodError, listing, require_choice
 from causalgraph.identification.question import NO_INTERFERENCE, Question
 
 
@@ -16,7 +16,9 @@ from causalgraph.identification.question import NO_INTERFERENCE, Question
 class Discontinuity(Question):
     """Treatment begins where `running` reaches `cutoff`: for all, or with a `treatment`, for some.
 
-    The cutoff is a number, or a date if `running` holds dates.
+    The cutoff is a number, or a date if `running` holds dates. `treated_if` compares `running`
+    with it: "<=" treats those at or below. By default a `treatment` column shows on which side the
+    rows at the cutoff belong, and without one the rule is ">=".
 
     >>> cg.Discontinuity("margin", 0, "vote").columns
     ('margin', 'vote')
@@ -28,10 +30,13 @@ class Discontinuity(Question):
     cutoff: float | datetime
     outcome: str = field()
     treatment: str | None = None
+    treated_if: Literal[">=", ">", "<=", "<"] | None = None
     strategy: ClassVar[str] = "discontinuity"
 
     def __post_init__(self) -> None:
         _check_columns(self.columns)
+        if self.treated_if is not None:
+            require_choice("treated_if", self.treated_if, (">=", ">", "<=", "<"))
         object.__setattr__(self, "cutoff", _read_cutoff(self.cutoff))
 
     @property
@@ -75,7 +80,7 @@ class Discontinuity(Question):
         return [
             f"Formula:\n  {formula}",
             f"Adjusting for {self.running} cannot work, since the two sides share no value of it. "
-            "But units just below the cutoff stand in for those at it or just above.",
+            "But units just on one side of the cutoff stand in for those just on the other.",
             f"The effect is local: it is about {whom}, and may differ further away.",
         ]
 

@@ -95,6 +95,60 @@ def test_a_row_at_the_cutoff_is_above_it_in_single_precision():
     assert single.n_near == cg.estimate(design, data, method).n_near
 
 
+@pytest.fixture
+def scores():
+    rng = np.random.default_rng(0)
+    x = rng.integers(50, 91, 4000)
+    return pd.DataFrame(
+        {"x": x, "t": x <= 70, "y": 0.3 * x + 9 * (x <= 70) + rng.normal(size=4000)}
+    )
+
+
+def test_treatment_at_or_below_the_cutoff_mirrors_that_at_or_above(scores):
+    mirrored = cg.estimate(cg.Discontinuity("x", -70, "y"), scores.assign(x=-scores.x))
+    assert mirrored.value == pytest.approx(9, abs=0.5)
+    for keywords in ({"treatment": "t"}, {"treated_if": "<="}):
+        effect = cg.estimate(cg.Discontinuity("x", 70, "y", **keywords), scores)
+        assert numbers(effect) == pytest.approx(numbers(mirrored))
+        assert f"{(scores.x == 70).sum()} rows have x = 70" in effect.notes[0]
+        found, expected = cg.refute(effect), cg.refute(mirrored)
+        assert found["bunching"].statistic == pytest.approx(-expected["bunching"].statistic)
+        assert found["bandwidth_sensitivity"].table.value[1] == pytest.approx(effect.value)
+    above = cg.estimate(cg.Discontinuity("x", 70, "y", treated_if=">"), scores)
+    assert above.value == pytest.approx(-mirrored.value)
+
+
+def test_partial_take_up_settles_the_side_too(scores):
+    taken = scores.t & (np.arange(4000) % 2 == 0)
+    data = scores.assign(t=taken, y=scores.y - 9 * (scores.t & ~taken))
+    assert (
+        "below the cutoff, as their t"
+        in cg.estimate(cg.Discontinuity("x", 70, "y", "t"), data).notes[0]
+    )
+    assert "above the cutoff." in cg.estimate(cg.Discontinuity("x", 71, "y", "t"), data).notes[0]
+
+
+def test_rows_that_seem_to_be_on_the_wrong_side_are_warned_of(scores):
+    with pytest.warns(cg.CausalGraphWarning, match="treated_if="):
+        cg.estimate(cg.Discontinuity("x", 70, "y"), scores)
+    assert not cg.estimate(cg.Discontinuity("x", 71, "y"), scores).caveats
+    assert not cg.estimate(cg.Discontinuity("x", 70, "y", treated_if="<="), scores).caveats
+    with pytest.raises(cg.MethodError, match="treated_if"):
+        cg.Discontinuity("x", 70, "y", treated_if="below")
+
+
+def test_a_rare_event_is_covered_whichever_side_is_treated():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(300):
+        x = rng.uniform(-1, 1, 600)
+        data = pd.DataFrame({"x": x, "y": rng.random(600) < 0.02 + 0.08 * (x >= 0)})
+        low, high = cg.estimate(SHARP, data).ci
+        covered.append(low <= 0.08 <= high)
+    assert np.mean(covered) >= 0.93
+    below = cg.estimate(cg.Discontinuity("x", 0, "y", treated_if="<"), data)
+    assert below.ci == pytest.approx((-high, -low))
+
+
 def test_full_take_up_is_the_sharp_design():
     data = study()
     assert numbers(cg.estimate(FUZZY, data)) == pytest.approx(numbers(cg.estimate(SHARP, data)))
@@ -222,7 +276,7 @@ def test_an_outcome_without_noise_has_a_defined_result():
 def test_an_outcome_that_is_flat_near_the_cutoff_shows_no_jump():
     with pytest.warns(cg.CausalGraphWarning, match="does not vary"):
         effect = cg.estimate(SHARP, study().assign(y=lambda d: 1.0 * (d.x < -0.7)))
-    assert (effect.value, effect.p_value) == (0, 1)
+    assert (effect.value, effect.p_value) == pytest.approx((0, 1))
 
 
 def test_a_stray_value_does_not_choose_the_bandwidth():

@@ -19,8 +19,8 @@ def study(rng, rows=2000, curve="bent", take_up=None, **twists):
 
     `take_up` is the jump in the share treated. The twists are `step` (a grid), `households` (rows
     at each value), `clusters`, `banded` (clusters are bands of the running variable), `weights`,
-    `skewed`, `binary`, `sorting` (the share just below who move above) and `second` (a jump
-    elsewhere).
+    `skewed`, `binary`, `rare` (an event that the untreated seldom have), `sorting` (the share just
+    below who move above) and `second` (a jump elsewhere).
     """
     size, count = twists.get("households", 1), twists.get("clusters", 0)
     x = np.repeat(2 * rng.beta(2, 3, rows // size) - 1, size)
@@ -43,6 +43,8 @@ def study(rng, rows=2000, curve="bent", take_up=None, **twists):
     y += twists.get("second", 0) * (x >= np.median(x[x < 0]))
     if twists.get("binary"):
         y = 1.0 * (rng.random(rows) < 0.2 + 0.15 * np.sin(2.5 * x) + EFFECT * t)
+    if twists.get("rare"):
+        y = 1.0 * (rng.random(rows) < 0.03 + 0.02 * x + EFFECT * t)
     if twists.get("weights"):
         options["weights"] = "w"
     data = pd.DataFrame({"x": x, "t": t, "y": y, "g": group, "w": rng.lognormal(0, 0.7, rows)})

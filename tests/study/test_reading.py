@@ -136,6 +136,13 @@ def test_a_cutoff_may_be_a_date(write, cutoff):
     assert read_study(path).estimand == cg.Discontinuity("x", "2020-03-01", "y")
 
 
+def test_a_design_takes_its_keywords(write):
+    text = '[design]\nrunning = "x"\ncutoff = 70\noutcome = "y"\ntreated_if = "<="'
+    assert read_study(write(text, 'data = "d.csv"\n')).estimand.treated_if == "<="
+    text = '[design]\nunit = "u"\ntime = "p"\ntreatment = "t"\noutcome = "y"\ncross_sections = true'
+    assert read_study(write(text, 'data = "d.csv"\n')).estimand.cross_sections is True
+
+
 def test_a_misspelt_design_key_is_judged_by_the_likeliest_design(write):
     path = write('[design]\nrunning = "x"\ncutof = 0\noutcome = "y"', 'data = "d.csv"\n')
     with pytest.raises(cg.CausalGraphError, match="Did you mean 'cutoff'"):

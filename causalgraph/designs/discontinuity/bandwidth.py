@@ -1,4 +1,4 @@
-"""The bandwidths of least mean squared error, and whether a window holds enough to fit."""
+"""The MSE-optimal bandwidths, and the check that a window holds enough rows to fit."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from causalgraph.designs.discontinuity.sides import Fit, Sides
+from causalgraph.designs.discontinuity.sides import LocalFit, Sides
 from causalgraph.display.text import number
 from causalgraph.errors import DataError
 
@@ -14,21 +14,26 @@ PILOT_FACTORS = {"triangular": 2.576, "uniform": 1.843}
 FEWEST_ROWS = 10
 _PILOT_VALUES = 9
 _FARTHEST = 100  # in spreads of the running variable
-SIDE_NAMES = ("below", "at or above")
+SIDE_NAMES = ("below", "above")
 
 
 @dataclass(frozen=True)
 class Window:
-    """How the rows near a cutoff are fitted."""
+    """The bandwidths, degree and kernel of the local polynomials."""
 
     bandwidth: float
     bias_bandwidth: float
     degree: int
     kernel: str
 
+    def rows(self, sides: Sides) -> tuple[int, int]:
+        """How many rows lie within the bandwidth, below the cutoff and above it."""
+        below, above = (side.within(self.bandwidth, self.kernel) for side in sides)
+        return below, above
+
 
 def pilot_bandwidth(sides: Sides, degree: int, kernel: str) -> float:
-    """A rule of thumb to start from. It raises if the sides are too short to choose on."""
+    """The rule-of-thumb bandwidth; a DataError if a side has too few rows to choose one."""
     for side, name in zip(sides, SIDE_NAMES, strict=True):
         if len(side) < FEWEST_ROWS or len(side.starts) < degree + 4:
             raise DataError(
@@ -52,33 +57,36 @@ def spread(sides: Sides) -> float:
 
 
 def choose_window(sides: Sides, degree: int, kernel: str, rows: int = 1) -> Window:
-    """The best bandwidths for the sides' one jump and its bias, with at least `rows` a side."""
+    """The MSE-optimal bandwidths of a jump and of its bias, with at least `rows` a side."""
     pilot = pilot_bandwidth(sides, degree, kernel)
     # A stray value far away would decide the first fit, which spans each whole side.
     farthest = _FARTHEST * max(pilot, spread(sides))
     left, right = (side.up_to(farthest) for side in sides)
     sides = left, right
 
-    def rule(order: int, power: int, widths: list[float], steadied: bool) -> float:
-        """The best bandwidth for the coefficient of one power in a fit of this order."""
-        variance = bias = doubt = 0.0
+    def rule(order: int, power: int, widths: list[float], regularised: bool) -> float:
+        """The MSE-optimal bandwidth for the coefficient of one power in a fit of this order."""
+        variance = bias = penalty = 0.0
         for side, width, sign in zip(sides, widths, (-((-1) ** power), 1), strict=True):
-            near, wide = Fit(side, pilot, order, kernel), Fit(side, width, order + 1, kernel)
+            near, wide = (
+                LocalFit(side, pilot, order, kernel),
+                LocalFit(side, width, order + 1, kernel),
+            )
             weights, top = near.weights(power) * pilot**power, wide.weights(order + 1)
             top *= pilot ** (order + 1)
-            leak = weights @ (near.distance / pilot) ** (order + 1)
+            constant = weights @ (near.distance / pilot) ** (order + 1)
             variance += (side.summed(weights * near.residuals()) ** 2).sum()
-            bias += sign * leak * (top @ wide.values[0])
-            if steadied:  # a bias that is small by chance must not make the window huge
-                doubt += 3 * leak**2 * (side.summed(top * wide.residuals()) ** 2).sum()
-        cost = 2 * (order + 1 - power) * (bias**2 + doubt)
+            bias += sign * constant * (top @ wide.values[0])
+            if regularised:  # a bias that is small by chance must not make the window huge
+                penalty += 3 * constant**2 * (side.summed(top * wide.residuals()) ** 2).sum()
+        cost = 2 * (order + 1 - power) * (bias**2 + penalty)
         if not (cost and variance):  # the outcome is flat near the cutoff, so stay there
             return pilot
         return pilot * float(((2 * power + 1) * variance / cost) ** (1 / (2 * order + 3)))
 
     ranges = [side.reach(len(side)) for side in sides]
-    curve = _bounded(rule(degree + 2, degree + 2, ranges, False), sides, _PILOT_VALUES)
-    bias = _bounded(rule(degree + 1, degree + 1, [curve] * 2, True), sides, degree + 2, rows)
+    highest = _bounded(rule(degree + 2, degree + 2, ranges, False), sides, _PILOT_VALUES)
+    bias = _bounded(rule(degree + 1, degree + 1, [highest] * 2, True), sides, degree + 2, rows)
     main = _bounded(rule(degree, 0, [bias] * 2, True), sides, degree + 2, rows)
     return Window(main, bias, degree, kernel)
 

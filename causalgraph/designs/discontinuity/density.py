@@ -26,6 +26,9 @@ _FEWEST_ROWS = 30
 
 def density_jump(sides: Sides) -> tuple[float, float]:
     """The density just above the cutoff less just below, in standard errors, and their df."""
+    if not sides[0].distance[0]:  # the bins are laid out for rows at the cutoff that count as above
+        z, df = density_jump((sides[1], sides[0]))
+        return -z, df
     rows = sum(map(len, sides))
     shortest = min(float(side.distance[-1]) for side in sides)
     if not shortest or min(map(len, sides)) < _FEWEST_ROWS:
@@ -41,7 +44,7 @@ def density_jump(sides: Sides) -> tuple[float, float]:
     edge = (sides[1].distance[0] + 1e-3 * step) % step - 0.501 * step if step else 0.0
     left = _binned(sides[0], -edge, width, length + step / 2)
     right = _binned(sides[1], edge, width, length + step / 2)
-    counts = left.mixed(np.array([1, 0])), right.mixed(np.array([1, 0]))
+    counts = left.combined(np.array([1, 0])), right.combined(np.array([1, 0]))
     window = choose_window(counts, 1, "triangular", FEWEST_ROWS)
     require_points(counts, window)
     gap, variance, excess = 0.0, 0.0, []

@@ -11,7 +11,7 @@ import numpy as np
 
 from causalgraph.data.block import Floats
 from causalgraph.designs.discontinuity.bandwidth import Window
-from causalgraph.designs.discontinuity.sides import Fit, Sides
+from causalgraph.designs.discontinuity.sides import LocalFit, Sides
 from causalgraph.designs.iv.compliers import ComplierEffect
 from causalgraph.display import plots
 from causalgraph.estimators.effect import Effect
@@ -33,7 +33,7 @@ class DiscontinuityEffect(ComplierEffect):
 
     window: Window
     sides: Sides
-    mix: Floats  # the combination of the sides' values whose jump is the estimate's error
+    gradient: Floats  # of the effect, by the jumps in the outcome and any treatment
     baseline: float  # which the sides' outcomes are measured from
 
     @property
@@ -48,9 +48,8 @@ class DiscontinuityEffect(ComplierEffect):
 
     @property
     def n_near(self) -> tuple[int, int]:
-        """The rows within the bandwidth: below the cutoff, and at or above it."""
-        below, above = (side.within(self.bandwidth, self.window.kernel) for side in self.sides)
-        return below, above
+        """The rows within the bandwidth: below the cutoff, and above it."""
+        return self.window.rows(self.sides)
 
     def details(self) -> dict[str, Any]:
         names = ("bandwidth", "bias_bandwidth", "n_near")
@@ -69,6 +68,6 @@ class DiscontinuityEffect(ComplierEffect):
             x, y = plots.bin_means(shown.distance, shown.values[0], shown.weight)
             means.append((origin + sign * x, y + self.baseline))
             x = np.linspace(0, min(self.bandwidth, side.distance[-1]))
-            y = Fit(side, self.bandwidth, window.degree, window.kernel).predict(x)[0]
+            y = LocalFit(side, self.bandwidth, window.degree, window.kernel).predict(x)[0]
             fits.append((origin + sign * x, y + self.baseline))
         return plots.discontinuity(means, fits, (name, design.outcome), ax)

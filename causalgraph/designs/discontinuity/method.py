@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
@@ -21,7 +22,7 @@ from causalgraph.designs.discontinuity.bandwidth import (
 from causalgraph.designs.discontinuity.effect import DiscontinuityEffect
 from causalgraph.designs.discontinuity.jump import Jump, jump_at
 from causalgraph.designs.discontinuity.reading import DAY, Rows, read_rows
-from causalgraph.designs.discontinuity.sides import Fit, Sides
+from causalgraph.designs.discontinuity.sides import LocalFit, Sides
 from causalgraph.designs.iv.anderson_rubin import Moments, Pieces
 from causalgraph.designs.iv.compliers import (
     USABLE_F,
@@ -33,7 +34,7 @@ from causalgraph.errors import Caveat, DataError, MethodError, require_choice, r
 from causalgraph.estimators.fit import SolvedFit, whose_rows
 from causalgraph.estimators.method import Method, Request
 from causalgraph.inference.covariance import Covariance
-from causalgraph.inference.intervals import Interval, quantile, two_sided
+from causalgraph.inference.intervals import WALD, Interval, quantile, two_sided
 
 _MOST_DEGREE = 4
 _FEW_ROWS = 20
@@ -95,56 +96,45 @@ class LocalPolynomial(Method):
         return read_rows(request)
 
     def fit(self, rows: Rows, request: Request) -> SolvedFit:
-        design, options = request.estimand, request.options
-        sample, sides, baseline, comparison = rows
+        design, options, sides = request.estimand, request.options, rows.sides
         window = self._window(sides)
         jump = jump_at(sides, window)
-        near = [side.within(window.bandwidth, self.kernel) for side in sides]
-        days = " days" * isinstance(design.cutoff, datetime)
-        notes = [
-            f"The bandwidth is {number(window.bandwidth)}{days}, with {near[0]:,} rows below the "
-            f"cutoff and {near[1]:,} at or above it. The interval allows for the fit's bias, so it "
-            "is not centred on the estimate."
-        ]
-        caveats = [Caveat(text, "interval") for text in _thin(sides, near, design.running)]
         whom = f"units at the cutoff, {design.running} = {design.cutoff_in_words}"
-        value, mix, strength = float(jump.fitted[0]), np.ones(1), None
         if design.treatment:
-            value, mix, strength = _ratio(jump, sides, design.treatment)
+            value, gradient, strength = _wald_ratio(jump, sides, design.treatment)
+            robust = jump.robust(gradient, options.level, value)
             whom += f", whose {design.treatment} changes on crossing it (the compliers)"
-        scores = mix @ jump.fitted_scores
-        inference = jump.robust(mix, options.level, value if design.treatment else 0.0)
-        se = float(np.linalg.norm(scores))
-        inference = replace(inference, value=value, se=se, kind="robust bias-corrected")
+        else:
+            gradient, strength = np.array([-1.0 if design.treated_if in ("<", "<=") else 1.0]), None
+            value = float(gradient @ jump.fitted)
+            robust = jump.robust(gradient, options.level)
+            if rows.sample.is_binary:
+                robust = jump.of_risks(robust, gradient[0], rows.baseline, options.level)
+        influence = gradient @ jump.fitted_influence
+        se = float(np.linalg.norm(influence))
+        kind = "robust bias-corrected" + ("" if robust.kind == WALD else f" {robust.kind}")
+        interval = replace(robust, value=value, se=se, kind=kind)
+        pieces: Pieces = (interval.ci,)
+        caveats = [*rows.caveats, *_thin(sides, window, design.running)]
         if not se:
-            caveats.append(
-                Caveat(
-                    f"{design.outcome} does not vary on either side within the bandwidth, so no "
-                    "error can be measured; if it is a rare event, the data say little about it.",
-                    "interval",
-                )
+            caveats.append(_flat(design.outcome))
+        if is_weak := strength is not None and strength < USABLE_F and bool(se):
+            interval, pieces, words = _anderson_rubin(interval, jump, options.level)
+            text = (
+                f"{design.treatment} jumps by only {number(jump.fitted[1], 3)} at the cutoff (F = "
+                f"{number(strength or 0, 3)}), too weak for the usual interval. This one is "
+                f"{words}."
             )
-        pieces: Pieces = (inference.ci,)
-        is_weak = strength is not None and strength < USABLE_F and bool(se)
-        if strength is not None and is_weak:
-            inference, pieces, words = _weak(inference, jump, options.level)
-            caveats.append(
-                Caveat(
-                    f"{design.treatment} jumps by only {number(jump.fitted[1], 3)} at the cutoff "
-                    f"(F = {number(strength, 3)}), too weak for the usual interval. This one is "
-                    f"{words}.",
-                    "instrument",
-                )
-            )
-        by_cluster = pd.Series(scores, jump.units) if sample.is_clustered else None
+            caveats.append(Caveat(text, "instrument"))
+        by_cluster = pd.Series(influence, jump.units) if rows.sample.is_clustered else None
         return SolvedFit(
-            sample=sample,
+            sample=rows.sample,
             values=np.array([value]),
             variance=Covariance.of(se, jump.df, by_cluster),
-            named=inference,
-            population=whom + whose_rows(sample, options),
-            comparison=comparison,
-            notes=tuple(notes),
+            named=interval,
+            population=whom + whose_rows(rows.sample, options),
+            comparison=rows.comparison,
+            notes=(_bandwidth_note(sides, window, isinstance(design.cutoff, datetime)),),
             caveats=tuple(caveats),
             result=partial(
                 DiscontinuityEffect,
@@ -153,8 +143,8 @@ class LocalPolynomial(Method):
                 is_weak=is_weak,
                 window=window,
                 sides=sides,
-                mix=mix,
-                baseline=baseline,
+                gradient=gradient,
+                baseline=rows.baseline,
             ),
         )
 
@@ -165,11 +155,11 @@ class LocalPolynomial(Method):
             # The error of a ratio is the jump in outcome - ratio * treatment: choose for that.
             pilot = pilot_bandwidth(sides, self.degree, self.kernel)
             left, right = (
-                Fit(s, pilot, self.degree, self.kernel).predict(np.zeros(1)) for s in sides
+                LocalFit(s, pilot, self.degree, self.kernel).predict(np.zeros(1)) for s in sides
             )
             outcome, treatment = (right - left)[:, 0]
-            mix = np.array([1, -outcome / treatment if _moves(treatment, sides) else 0])
-            sides = sides[0].mixed(mix), sides[1].mixed(mix)
+            gradient = np.array([1, -outcome / treatment if _moves(treatment, sides) else 0])
+            sides = sides[0].combined(gradient), sides[1].combined(gradient)
         return choose_window(sides, self.degree, self.kernel)
 
 
@@ -186,34 +176,55 @@ def _moves(jump: float, sides: Sides) -> bool:
     return bool(abs(jump) > 1e-9 * max(np.abs(side.values[1]).max() for side in sides))
 
 
-def _ratio(jump: Jump, sides: Sides, treatment: str) -> tuple[float, Floats, float]:
-    """A fuzzy design's effect, the mix of jumps that is its error, and the first stage's F."""
+def _wald_ratio(jump: Jump, sides: Sides, treatment: str) -> tuple[float, Floats, float]:
+    """A fuzzy design's effect, its gradient by the two jumps, and the first stage's F."""
     outcome, moved = jump.fitted.tolist()
     if not _moves(moved, sides):
         raise DataError(
             f"{treatment!r} does not jump at all at the cutoff, so its effect cannot be estimated "
             "there. Check the cutoff, or leave the treatment out for the effect of crossing it."
         )
-    variance = float(jump.fitted_scores[1] @ jump.fitted_scores[1])
+    variance = float(jump.fitted_influence[1] @ jump.fitted_influence[1])
     strength = moved**2 / variance if variance > 1e-20 * moved**2 else np.inf
     return outcome / moved, np.array([1, -outcome / moved]) / moved, strength
 
 
-def _weak(usual: Interval, jump: Jump, level: float) -> tuple[Interval, Pieces, str]:
+def _anderson_rubin(usual: Interval, jump: Jump, level: float) -> tuple[Interval, Pieces, str]:
     """Test each effect by the corrected jump in outcome - effect * treatment (Noack and Rothe)."""
-    mix = np.array([[1, -usual.value], [0, 1]])
-    (residual, treatment), scores = mix @ jump.corrected[:, None], mix @ jump.corrected_scores
-    moments = Moments(usual.value, residual, treatment, scores @ scores.T)
+    gradient = np.array([[1, -usual.value], [0, 1]])
+    (residual, treatment), influence = (
+        gradient @ jump.corrected[:, None],
+        gradient @ jump.corrected_influence,
+    )
+    moments = Moments(usual.value, residual, treatment, influence @ influence.T)
     critical = quantile(level, jump.df) ** 2
     return weak_inference(usual, moments, critical, lambda s: two_sided(s**0.5, jump.df))
 
 
-def _thin(sides: Sides, near: list[int], running: str) -> list[str]:
+def _bandwidth_note(sides: Sides, window: Window, in_days: bool) -> str:
+    below, above = window.rows(sides)
+    return (
+        f"The bandwidth is {number(window.bandwidth)}{' days' * in_days}, with {below:,} rows "
+        f"below the cutoff and {above:,} above it. The interval allows for the fit's bias, so it "
+        "is not centred on the estimate."
+    )
+
+
+def _thin(sides: Sides, window: Window, running: str) -> Iterator[Caveat]:
+    near = window.rows(sides)
     values = min(side.distinct(rows) for side, rows in zip(sides, near, strict=True))
-    if min(near) >= _FEW_ROWS and values >= _FEW_VALUES:
-        return []
-    return [
-        f"One side has only {min(near):,} rows at {values:,} distinct values of {running} within "
-        "the bandwidth, so the result leans on the polynomial's shape and the interval may be too "
-        "short."
-    ]
+    if min(near) < _FEW_ROWS or values < _FEW_VALUES:
+        yield Caveat(
+            f"One side has only {min(near):,} rows at {values:,} distinct values of {running} "
+            "within the bandwidth, so the result leans on the polynomial's shape and the interval "
+            "may be too short.",
+            "interval",
+        )
+
+
+def _flat(outcome: str) -> Caveat:
+    return Caveat(
+        f"{outcome} does not vary on either side within the bandwidth, so no error can be "
+        "measured; if it is a rare event, the data say little about it.",
+        "interval",
+    )

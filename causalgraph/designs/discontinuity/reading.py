@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -14,13 +15,16 @@ from causalgraph.data.questions import refuse_open
 from causalgraph.data.sample import Sample
 from causalgraph.data.schema import Cells, require_numbers, survey
 from causalgraph.designs.discontinuity.bandwidth import SIDE_NAMES
-from causalgraph.designs.discontinuity.sides import Sides, sides_of
+from causalgraph.designs.discontinuity.sides import Side, Sides
 from causalgraph.designs.iv.compliers import treatment_amount
-from causalgraph.errors import DataError
+from causalgraph.errors import Caveat, DataError
 from causalgraph.estimators.method import Request
+from causalgraph.identification import Discontinuity
 
 DAY = pd.Timedelta(days=1)
 _SIDE = "[side of the cutoff]"
+_NEAREST = 50  # rows on each side that those at the cutoff are compared with
+_RULES = {">=": "reaching", ">": "exceeding", "<=": "being at most", "<": "being below"}
 
 
 class Rows(NamedTuple):
@@ -30,6 +34,7 @@ class Rows(NamedTuple):
     sides: Sides
     baseline: float  # the outcome next to the cutoff, which the sides' outcomes are measured from
     comparison: str
+    caveats: tuple[Caveat, ...]
 
 
 def read_rows(request: Request) -> Rows:
@@ -50,7 +55,7 @@ def read_rows(request: Request) -> Rows:
     _require_both_sides(frame, x, request)
     # The running variable may serve as the clusters too, so its own column stays as it is.
     offset = running if running not in (options.cluster, options.weights) else f"{running} - cutoff"
-    frame[offset], frame[_SIDE] = x, x >= 0
+    frame[offset], frame[_SIDE] = x, x > 0
     treatment = design.treatment or _SIDE
     sample = prepare(
         request.source.with_rows(frame), options, treatment, design.outcome, [], numbers=[offset]
@@ -58,19 +63,55 @@ def read_rows(request: Request) -> Rows:
     block = sample.whole("LocalPolynomial")
     baseline = float(block.y[np.abs(block.columns[offset]).argmin()])
     values = [block.y - baseline]
-    comparison = f"{running} reaching {cutoff}"
+    comparison = f"{running} {_RULES[design.treated_if or '>=']} {cutoff}"
     if design.treatment:
         amount, comparison = treatment_amount(sample, options)
         values.append(amount(block))
-    cluster = block.cluster if sample.is_clustered else None
-    sides = sides_of(block.columns[offset], np.array(values), block.w, cluster)
-    return Rows(sample, sides, baseline, comparison)
+    order = np.argsort(x := block.columns[offset])
+    cluster = block.cluster[order] if sample.is_clustered else None
+    line = Side(x[order], np.array(values).take(order, axis=1), block.w[order], cluster)
+    sides, notes, caveats = _parted(line, design)
+    sample = replace(sample, notes=(*sample.notes, *notes))
+    return Rows(sample, sides, baseline, comparison, caveats)
+
+
+def _parted(line: Side, design: Discontinuity) -> tuple[Sides, list[str], tuple[Caveat, ...]]:
+    """The sides of the cutoff, with what a reader should know of the rows exactly at it."""
+    if not (count := np.count_nonzero(line.distance == 0)):
+        return line.split(0.0), [], ()
+    leaning, why = _leaning(line), ""
+    is_below = design.treated_if in ("<=", ">")
+    if design.treated_if is None and design.treatment and leaning[1] > 2:
+        is_below, why = True, f", as their {design.treatment} shows"
+    note = (
+        f"{count:,} row{'s have' if count > 1 else ' has'} {design.running} = "
+        f"{design.cutoff_in_words} exactly, counted with those {SIDE_NAMES[not is_below]} the "
+        f"cutoff{why}."
+    )
+    if design.treated_if is None and not design.treatment and leaning[0] > 4:
+        doubt = (
+            f"{note} But their {design.outcome} is like that of the rows below. Say who is treated "
+            "with treated_if='<=', '>', '<' or '>='."
+        )
+        return line.split(0.0), [], (Caveat(doubt, "bias"),)
+    return line.split(0.0, is_below), [note], ()
+
+
+def _leaning(line: Side) -> Floats:
+    """By how many standard errors the rows at the cutoff are nearer to those below than above."""
+    sides = line.split(0.0)[0], line.split(0.0, True)[1]
+    below, above = (s.up_to(s.distance[:_NEAREST][-1]).values for s in sides)
+    at = line.values[:, line.distance == 0]
+    variance = (below.var(axis=1) + above.var(axis=1)) / 2
+    se = np.sqrt(variance * (1 / at.shape[1] + 1 / min(below.shape[1], above.shape[1])))
+    to_below, to_above = (np.abs(at.mean(axis=1) - each.mean(axis=1)) for each in (below, above))
+    return (to_above - to_below) / np.maximum(se, 1e-12 * np.abs(line.values).max(axis=1) + 1e-300)  # type: ignore[no-any-return]
 
 
 def _require_both_sides(frame: pd.DataFrame, x: Floats, request: Request) -> None:
     design, dropping = request.estimand, request.options.missing == "drop"
     known = x[frame.notna().all(axis=1).to_numpy()] if dropping else x
-    if ((known < 0).any() and (known >= 0).any()) or not len(x):
+    if ((known < 0).any() and (known > 0).any()) or not len(x):
         return
     values, found = frame[design.running], "it is missing in every row"
     if not np.isnan(x).all():

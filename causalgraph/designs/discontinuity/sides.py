@@ -42,13 +42,13 @@ class Side:
         """The rows no further than a distance."""
         return self.take(slice(self.within(distance, "uniform")))
 
-    def mixed(self, mix: Floats) -> Side:
+    def combined(self, coefficients: Floats) -> Side:
         """The side with one combination of its values in their place."""
-        return replace(self, values=(mix @ self.values)[None])
+        return replace(self, values=(coefficients @ self.values)[None])
 
-    def split(self, at: float) -> tuple[Side, Side]:
+    def split(self, at: float, ties_first: bool = False) -> tuple[Side, Side]:
         """The rows nearer and further than a distance, as the sides of a cutoff there."""
-        count = int(np.searchsorted(self.distance, at))
+        count = int(np.searchsorted(self.distance, at, "right" if ties_first else "left"))
         near, far = (
             self.take(slice(count)).take(slice(None, None, -1)),
             self.take(slice(count, None)),
@@ -93,14 +93,14 @@ class Side:
         means = (totals.take(last, axis=1) - totals.take(first, axis=1)) / count
         return (values - means) * np.sqrt(count / (count - 1))  # type: ignore[no-any-return]
 
-    def summed(self, scores: Floats) -> Floats:
-        """The nearest rows' scores, added up within clusters if there are any."""
+    def summed(self, influence: Floats) -> Floats:
+        """The nearest rows' influences, added up within clusters if there are any."""
         if self.cluster is None:
-            return scores
-        return Keyed(self.cluster[: scores.shape[1]], scores).sums()[1]
+            return influence
+        return Keyed(self.cluster[: influence.shape[1]], influence).sums()[1]
 
 
-class Fit:
+class LocalFit:
     """A polynomial in the distance, by kernel-weighted least squares on a side."""
 
     def __init__(self, side: Side, bandwidth: float, degree: int, kernel: str) -> None:
@@ -137,7 +137,7 @@ class Fit:
         return self.values @ self._weighted.T @ self._inverse @ self._powers_at(distance)
 
     def residuals(self) -> Floats:
-        """Each row's noise. Neighbours may share a cluster's, so with clusters the fit is used."""
+        """Nearest-neighbour residuals; the fit's own with clusters, which neighbours may share."""
         if self.side.cluster is None:
             return self.side.neighbour_residuals(self.rows)
         return self.values - self.predict(self.distance)
@@ -154,11 +154,4 @@ class Fit:
         return powers
 
 
-Sides = tuple[Side, Side]  # below the cutoff, and at or above it
-
-
-def sides_of(x: Floats, values: Floats, weight: Floats, cluster: Ints | None = None) -> Sides:
-    """Sort rows by their running variable, which is 0 at the cutoff, and part them there."""
-    order = np.argsort(x)
-    labels = None if cluster is None else cluster[order]
-    return Side(x[order], values.take(order, axis=1), weight[order], labels).split(0.0)
+Sides = tuple[Side, Side]  # below the cutoff, and above it; rows at it belong to one of them

@@ -49,7 +49,7 @@ class Bunching(Check):
             )
         if (p_value := two_sided(z, df)) < trial.alpha:
             message = (
-                f"Rows bunch just {'at or above' if z > 0 else 'below'} the cutoff "
+                f"Rows bunch just {'above' if z > 0 else 'below'} the cutoff "
                 f"({p_is(p_value)}), so units may have chosen their side and the sides may "
                 f"differ in other ways; find out how {running} was set before trusting the "
                 "effect."
@@ -84,7 +84,9 @@ class PlaceboCutoffs(Check):
                 with suppress(DataError):  # too few points there
                     own = choose_window(halves, window.degree, window.kernel, FEWEST_ROWS)
                     jump = jump_at(halves, own)
-                    if test := _test(sign * jump.corrected[0], jump.corrected_scores[0], jump.df):
+                    if test := _test(
+                        sign * jump.corrected[0], jump.corrected_influence[0], jump.df
+                    ):
                         found[sign * at] = test
         if not found:
             return Verdict(
@@ -135,16 +137,18 @@ class BandwidthSensitivity(Check):
                 bandwidth=multiple * effect.bandwidth,
                 bias_bandwidth=multiple * effect.bias_bandwidth,
             )
-            rows = min(side.within(window.bandwidth, window.kernel) for side in effect.sides)
-            if multiple < 1 and rows < FEWEST_ROWS:
+            if multiple < 1 and min(window.rows(effect.sides)) < FEWEST_ROWS:
                 continue
             with suppress(DataError):  # too few points so near
                 jumps[multiple] = jump_at(effect.sides, window)
         own = jumps[1.0]
-        gaps = {m: _gap(jump, own, effect.mix) for m, jump in jumps.items() if m < 1}
+        gaps = {m: _gap(jump, own, effect.gradient) for m, jump in jumps.items() if m < 1}
         tests = {multiple: gap.p_value for multiple, gap in gaps.items() if gap}
         table = pd.DataFrame(
-            [(m * effect.bandwidth, _estimate(jump), tests.get(m)) for m, jump in jumps.items()],
+            [
+                (m * effect.bandwidth, _estimate(jump, effect), tests.get(m))
+                for m, jump in jumps.items()
+            ],
             pd.Index(list(jumps), name="multiple"),
             ["bandwidth", "value", "p_value"],
             dtype=float,
@@ -157,7 +161,7 @@ class BandwidthSensitivity(Check):
                 table=table,
             )
         worst = min(tests, key=tests.__getitem__)
-        p_value, other = min(1.0, len(tests) * tests[worst]), _estimate(jumps[worst])
+        p_value, other = min(1.0, len(tests) * tests[worst]), _estimate(jumps[worst], effect)
         if p_value < trial.alpha:
             message = (
                 f"At {worst:g} times the bandwidth the effect is {number(other)}, not "
@@ -173,27 +177,29 @@ class BandwidthSensitivity(Check):
         return Verdict("passed", message, other, p_value, table)
 
 
-def _estimate(jump: Jump) -> float:
-    outcome, treatment = [*jump.fitted.tolist(), 1.0][:2]
+def _estimate(jump: Jump, effect: DiscontinuityEffect) -> float:
+    if len(jump.fitted) == 1:
+        return float(effect.gradient @ jump.fitted)
+    outcome, treatment = jump.fitted.tolist()
     return outcome / treatment if treatment else np.nan
 
 
-def _gap(narrow: Jump, own: Jump, mix: Floats) -> Interval | None:
+def _gap(narrow: Jump, own: Jump, gradient: Floats) -> Interval | None:
     """The gap between two corrected jumps, which share their nearest rows."""
-    scores = mix @ own.corrected_scores
-    scores[own.units.get_indexer(narrow.units)] -= mix @ narrow.corrected_scores
-    return _test(float(mix @ (own.corrected - narrow.corrected)), scores, narrow.df)
+    influence = gradient @ own.corrected_influence
+    influence[own.units.get_indexer(narrow.units)] -= gradient @ narrow.corrected_influence
+    return _test(float(gradient @ (own.corrected - narrow.corrected)), influence, narrow.df)
 
 
-def _test(value: float, scores: Floats, df: float) -> Interval | None:
+def _test(value: float, influence: Floats, df: float) -> Interval | None:
     """Test a sum against 0; None if it has next to no noise to be measured by.
 
     A few rows next to a cutoff carry most of the variance, which fattens the far tails that a
     check relies on. Satterthwaite's degrees of freedom allow for that.
     """
-    if not (se := float(np.linalg.norm(scores))):
+    if not (se := float(np.linalg.norm(influence))):
         return None
-    carriers = 1 / float(((scores / se) ** 4).sum())
+    carriers = 1 / float(((influence / se) ** 4).sum())
     return wald(value, se, 0.95, min(df, carriers))
 
 
