@@ -61,8 +61,9 @@ def refuse_open(questions: Sequence[Question]) -> None:
         column, code = coded[0].column, coded[0].codes[0]
         key = json.dumps(column, ensure_ascii=False)
         lines.append(
-            f"A study file spells this missing_codes = {{ {key} = [{json.dumps(code)}] }}, and the "
-            f"command line --missing-code {column}={code}."
+            f"In a study file that is missing_codes = {{ {key} = [{json.dumps(code)}] }}, and on "
+            f"the command line --missing-code {column}={code}. Add missing='drop' to leave out "
+            "the rows with missing codes."
         )
     if lines:
         raise DataError("\n".join(lines))

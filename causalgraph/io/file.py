@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -44,7 +45,7 @@ class File:
     @property
     def location(self) -> Path:
         """The path, with `~` expanded."""
-        return Path(self.path).expanduser()
+        return Path(os.path.expanduser(self.path))
 
 
 @dataclass(frozen=True)
