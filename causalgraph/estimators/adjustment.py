@@ -124,6 +124,8 @@ class AdjustingMethod(Method):
             sample, stage = weigh_observed(sample, self.score_model(), task.seed)
             missingness = (stage,)
         fit = self.fit_arms(sample, task) if sample.arms else self.fit_doses(sample, task)
+        if fit.given is not None:  # it handed the question to another method, which has solved it
+            return fit
         nuisance = {**fit.nuisance, "missingness": [stage.model for stage in missingness]}
         stages = fit.first_stages + missingness
         return replace(fit, method=self, given=given, nuisance=nuisance, first_stages=stages)
@@ -250,6 +252,10 @@ class AdjustedEffect(Effect):
     @property
     def method(self) -> AdjustingMethod:
         return self.fit.method
+
+    @property
+    def target(self) -> str:
+        return self.fit.task.target.name
 
     @property
     def sample(self) -> Sample:

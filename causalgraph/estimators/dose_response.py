@@ -30,9 +30,7 @@ from causalgraph.errors import (
 )
 from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
 from causalgraph.estimators.arms import ArmFit
-from causalgraph.estimators.dose import support
 from causalgraph.estimators.dose.effect import DoseFit
-from causalgraph.estimators.dose.fit import assign
 from causalgraph.estimators.effect import remarks
 from causalgraph.estimators.estimate import judge_positivity
 from causalgraph.estimators.method import Method, Request
@@ -168,7 +166,7 @@ def dose_response(
         )
     else:
         chosen.require_doses(request)
-        task, notes = _at_doses(sample, chosen, task, named)
+        task = replace(task, doses=pd.unique(as_doses(named or [], sample.treatment)))
     try:
         fit = chosen.solve(sample, task).described(options)
         caveats = judge_positivity(fit)
@@ -180,7 +178,7 @@ def dose_response(
             f"could in at=, or compare two levels with cg.estimate. {error}"
         ) from None
     if not sample.arms and named is None:  # a curve's ends are nearly always thin, and unasked for
-        notes, caveats = [*caveats, *notes], ()
+        notes, caveats = list(caveats), ()
     covariance = fit.covariance_of(fit.estimates)
     result = DoseResponse(
         request=request,
@@ -190,7 +188,7 @@ def dose_response(
         n=fit.n,
         n_dropped=fit.n_dropped,
         population=fit.population,
-        notes=(*sample.notes, *fit.notes, *notes),
+        notes=(*sample.notes, *notes, *fit.notes),
         caveats=(*caveats, *fit.caveats),
     )
     warn_of(result.caveats)
@@ -233,19 +231,6 @@ def _levels_first(sample: Sample, named: list[Any] | None) -> Sample:
     codes = np.argsort(order)
     sample = sample.map(lambda block: block.changed(t=codes[block.t]))
     return replace(sample, arms=tuple(arms[place] for place in order))
-
-
-def _at_doses(
-    sample: Sample, method: AdjustingMethod, task: Task, named: list[Any] | None
-) -> tuple[Task, list[str]]:
-    """The task at the named doses, or else on a supported grid, with a note if that was cut."""
-    if named is not None:
-        return replace(task, doses=pd.unique(as_doses(named, sample.treatment))), []
-    folds = getattr(method, "folds", None)
-    assignment = assign(sample, method.models()[-1], method.score_model(), folds, task.seed)
-    doses, left_out = support.supported_grid(sample, assignment)
-    cut = f"{left_out} doses are left out: too many rows have almost no counterpart near them."
-    return replace(task, doses=doses), [cut] * bool(left_out)
 
 
 def _index(fit: AdjustedFit) -> pd.Index[Any]:

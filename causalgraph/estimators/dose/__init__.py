@@ -1,1 +1,1 @@
-"""A treatment that is an amount: how it was assigned, the outcome's surface, and their average."""
+"""Continuous treatments: the dose-response curve and the average derivative."""

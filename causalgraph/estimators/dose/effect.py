@@ -1,27 +1,30 @@
-"""The fit and the effect of a dose: of one more unit, or of one dose against another."""
+"""The fit and the effect of a dose: the average derivative, or one dose against another."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import ByRow, Floats, Mask
+from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.balance import standardised_gaps
 from causalgraph.diagnostics.positivity import BINS, Overlap, Support, histogram
 from causalgraph.display.tables import BalanceTable
 from causalgraph.errors import Caveat
 from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit
-from causalgraph.estimators.dose import support
-from causalgraph.estimators.dose.assignment import Assignment
-from causalgraph.estimators.dose.correction import Correction, inverse_of
+from causalgraph.estimators.dose.propensity import RULE, Positivity
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.options import Options
 from causalgraph.inference.covariance import Covariance
+from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval
+from causalgraph.inference.stacking import stacked
+from causalgraph.models.crossfit import is_learner
 from causalgraph.models.fitted import Fitted
 from causalgraph.models.fitting import in_words
 
@@ -39,7 +42,7 @@ class DoseEffect(AdjustedEffect):
         """What `plot` can draw."""
         balance = {"balance": "Each covariate's link to the dose, before and after adjustment."}
         overlap = {"overlap": "The doses expected of rows that got low and high ones."}
-        return {**Effect.plot_kinds, **(balance if self.fit.is_weighted else {}), **overlap}
+        return {**Effect.plot_kinds, **(balance if self.fit.is_robust else {}), **overlap}
 
     @property
     def treated(self) -> Any:
@@ -64,7 +67,7 @@ class DoseEffect(AdjustedEffect):
     def balance(self, terms: list[str] | None = None) -> BalanceTable:
         """The same comparison with each term in the outcome's place, before and after weighting."""
         if self.fit.doses is None:
-            combine = [self.fit.assignment.spread]
+            combine = [self.fit.positivity.doses.spread]
             meaning = f"rise with one standard deviation more of {self.sample.treatment}"
         else:
             combine, meaning = [-1, 1], "mean at the treated dose less that at the control dose"
@@ -81,23 +84,27 @@ class DoseEffect(AdjustedEffect):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DoseFit(AdjustedFit):
-    """The mean outcomes at the task's doses; without doses, the mean slope alone."""
+    """The mean outcomes at the task's doses; without doses, the average derivative."""
 
     result: Any = DoseEffect
 
-    assignment: Assignment
-    predicted: Fitted  # each row's outcome at those doses, or its slope
-    loads: ByRow  # the weight of each row's residual in each estimate's correction
-    is_weighted: bool  # whether the correction was applied
-    plain: Correction  # the same regression without weights, which adjusts for nothing
+    modelled: Sample  # the rows that the models were fitted on: more than those of a subgroup
+    positivity: Positivity
+    predicted: Fitted  # each row's outcome at those doses, or its derivative
+    weights: ByRow  # of each row's residual in each estimate's correction
+    unadjusted: Callable[[], ByRow]  # works out the same for a regression on the dose alone
+    is_robust: bool  # whether the correction was applied
 
     @property
     def doses(self) -> Floats | None:
-        """The doses of the values; None for the mean slope."""
+        """The doses of the values; None for the average derivative."""
         return self.task.doses
 
-    def group_weights(self) -> ByRow:
-        return self.loads
+    @cached_property
+    def estimates(self) -> Estimates:
+        influence = stacked(self.modelled, self.parts, self.first_stages)
+        own_group = np.eye(len(self.values), dtype=bool)
+        return Estimates(self.values, self.modelled, influence, self.weights, own_group)
 
     def compared(self) -> str:
         name, doses = self.sample.treatment, self.doses
@@ -106,7 +113,7 @@ class DoseFit(AdjustedFit):
         return f"{name} = {doses[-1]:.12g} against {doses[0]:.12g}"
 
     def support(self) -> Sequence[Support]:
-        return [support.dose_support(self.sample, self.assignment, self.doses)]
+        return [self.positivity.support(self.doses)]
 
     def refine(self, interval: Interval, covariance: Covariance, options: Options) -> Interval:
         return replace(
@@ -115,20 +122,22 @@ class DoseFit(AdjustedFit):
 
     def gaps(self, terms: list[str] | None) -> dict[str, pd.DataFrame]:
         """How far each value's rows are from everyone, before and after weighting."""
-        plain = self.plain
-        gram, _ = self.sample.sum(lambda block: plain.sums(block, block.y[None]))
-        after = self.loads if self.is_weighted else None
-        return standardised_gaps(self.sample, plain.loads(inverse_of(gram)), after, terms)
+        after = self.weights if self.is_robust else None
+        return standardised_gaps(self.sample, self.unadjusted(), after, terms)
 
     def describe(self) -> str:
         """What the method does with a dose, for a methods paragraph."""
         method, doses = self.method, self.doses
-        averaged = "slope at each row's own dose" if doses is None else "prediction at each dose"
+        averaged = (
+            "derivative at each row's own dose" if doses is None else "prediction at each dose"
+        )
         text = (
             "The outcome was modelled on the dose and the covariates by "
             f"{in_words(method.models()[-1])}, and the model's {averaged} was averaged over all "
             "rows."
         )
+        if is_learner(method.models()[-1]):
+            text += " The learner's predictions entered as terms of a model smooth in the dose."
         if (model := method.score_model()) is not None:
             on = "the dose's residuals" if doses is None else "a spline in the dose"
             text += (
@@ -139,10 +148,10 @@ class DoseFit(AdjustedFit):
 
     def overlap(self) -> Overlap:
         """Each estimate's support, and the doses expected of rows that got low and high ones."""
-        sample, name, mean = self.sample, self.sample.treatment, self.assignment.mean
-        loads = self.loads if self.doses is not None else lambda block: abs(self.loads(block))
-        total, squares = sample.sum(lambda b: (loads(b).sum(axis=1), (loads(b) ** 2).sum(axis=1)))
-        shares = support.unsupported(sample, self.assignment, self.doses)
+        sample, name, mean = self.sample, self.sample.treatment, self.positivity.score.mean
+        own = self.weights if self.doses is not None else lambda block: abs(self.weights(block))
+        total, squares = sample.sum(lambda b: (own(b).sum(axis=1), (own(b) ** 2).sum(axis=1)))
+        shares = self.positivity.unsupported(self.doses)
         index = pd.Index(["one more unit"] if self.doses is None else self.doses, name=name)
         doses, expected, weights = sample.pilot.gather(
             lambda block: np.array([block.t, mean.predict(block)[0], block.w])
@@ -155,21 +164,15 @@ class DoseFit(AdjustedFit):
         }
         edges = pd.Index(low + span * np.arange(BINS) / BINS, name=f"Expected {name}")
         return Overlap(
-            pd.DataFrame(
-                {
-                    "effective_size": total**2 / squares,
-                    "unsupported": shares,
-                },
-                index,
-            ),
+            pd.DataFrame({"effective_size": total**2 / squares, "unsupported": shares}, index),
             float(shares.max()),
             pd.DataFrame(bins, edges),
-            f"unsupported is a share of all rows. {support.RULE}",
+            f"unsupported is a share of all rows. {RULE}",
         )
 
 
 def _steep_end(fit: DoseFit, se: float) -> tuple[Caveat, ...]:
-    """The caveat for a mean slope that hangs on a crowded end of the doses, as a log's does."""
+    """The caveat for an average derivative that hangs on a crowded end of the doses, as a log's does."""
     doses, slopes, weights = fit.sample.pilot.gather(
         lambda block: np.array([block.t, fit.predicted.predict(block)[0], block.w])
     )
@@ -184,7 +187,7 @@ def _steep_end(fit: DoseFit, se: float) -> tuple[Caveat, ...]:
     return tuple(
         Caveat(
             f"Much of this effect comes from the rows with the {end} doses, where the curve is "
-            "steepest and least known, so the interval may be too short. Compare two doses with "
+            "steepest and least known, so it is imprecise. Compare two doses with "
             "treated= and control=, or use the logarithm of the dose.",
             "interval",
         )

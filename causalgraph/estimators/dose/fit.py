@@ -1,148 +1,290 @@
-"""Mean outcomes at some doses, or the mean slope: a prediction, corrected by its residuals."""
+"""The dose-response curve and the average derivative, by g-computation or doubly robustly.
+
+The outcome model's prediction at each dose, or its derivative at each row's own, is averaged over
+the rows. To make that doubly robust, a weighted regression of the residuals is added. For a curve
+it is on a spline in the dose, with stabilised weights (Kennedy and others 2017). For the derivative
+it is on the dose's residual, weighted by its precision (Hines, Diaz-Ordaz and Vansteelandt 2021).
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats
+from causalgraph.data.block import Block, ByRow, Floats, ones
 from causalgraph.data.sample import Sample
 from causalgraph.errors import DataError
-from causalgraph.estimators.dose import support
-from causalgraph.estimators.dose.assignment import Assignment, fit_assignment, fit_mean
-from causalgraph.estimators.dose.correction import for_curve, for_slope, inverse_of
+from causalgraph.estimators.adjustment import AdjustedFit
 from causalgraph.estimators.dose.effect import DoseFit
-from causalgraph.estimators.dose.surface import fit_surface
+from causalgraph.estimators.dose.propensity import DoseScore, DoseSupport, Positivity
+from causalgraph.estimators.dose.spline import Doses, DoseSpline
+from causalgraph.estimators.partially_linear import WEIGHTED, PartiallyLinear
 from causalgraph.estimators.scores import Task
 from causalgraph.inference.stacking import FirstStage, Parts
-from causalgraph.models import Auto, Linear, Spline
-from causalgraph.models.fitted import Fitted
-from causalgraph.models.fitting import AnyModel
-from causalgraph.models.model import Model
+from causalgraph.models import Auto, Linear
+from causalgraph.models.basis import Learned
+from causalgraph.models.crossfit import cross_fit
+from causalgraph.models.design import Design, whitener
+from causalgraph.models.families import Family, Logistic
+from causalgraph.models.fitted import Fitted, Response, Rows
+from causalgraph.models.fitting import AnyModel, fit_models, is_flexible
+from causalgraph.models.glm import Glm
+from causalgraph.models.model import Frozen, Model
 from causalgraph.models.plain import Plain
 
 _LEAST_ROWS = 10
+_STEP = 0.01  # half that of the numerical derivative, in standard deviations of the dose
 
 
 def fit_doses(
     sample: Sample, task: Task, outcome: AnyModel, model: AnyModel = None, folds: int | None = None
-) -> DoseFit:
-    """The mean outcome had everyone got each of the task's doses; with none, the mean slope.
+) -> AdjustedFit:
+    """Everyone's mean outcome at each of the task's doses, or else the average derivative.
 
-    With a `model` of the dose it is doubly robust, and without one it is g-computation.
+    An empty array of doses asks for a grid of those that have support. With a `model` of the dose
+    the estimate is doubly robust, and without one it is g-computation.
     """
-    if task.doses is not None:
-        support.Observed(sample).require(task.doses)
-    assignment = assign(sample, outcome, model, folds, task.seed)
-    return _fit(sample, task, outcome, assignment, folds, is_robust=model is not None)
-
-
-def assign(
-    sample: Sample, outcome: AnyModel, model: AnyModel, folds: int | None, seed: int
-) -> Assignment:
-    """Fit the dose's distribution. G-computation needs it for positivity, on its own terms."""
     if (recorded := sample.sum(lambda block: np.count_nonzero(block.r))) < _LEAST_ROWS:
         raise DataError(
             f"Only {recorded} rows are usable, and a dose such as {sample.treatment!r} needs "
             f"{_LEAST_ROWS}. Add rows; or, if its numbers are codes, list it in categorical=."
         )
-    model = Spline() if model == Auto() else model
-    mean = fit_mean(sample, _gauge(outcome, sample) if model is None else model, folds, seed)
-    support.require_variation(sample, mean)
-    return fit_assignment(sample, mean)
+    doses, notes = Doses(sample), []
+    is_adaptive = is_flexible(outcome) and not isinstance(outcome, Frozen)
+    if task.doses is None and is_adaptive and doses.is_lumpy:
+        method = PartiallyLinear(Auto() if model is None else model, outcome)
+        return _partially_linear(method, sample, task, doses)
+    gauge = _gauge(outcome, sample) if model is None else model
+    score = DoseScore.fit(sample, doses, gauge, folds, task.seed)
+    positivity = Positivity(sample, doses, score)
+    if task.doses is not None and not len(task.doses):
+        task, notes = _on_grid(task, positivity)
+
+    dosed = sample.with_treatment()
+    own, spline = _fit_outcome(dosed, doses, task, outcome, score, folds)
+    fit = _averaged(dosed, task, own, spline, positivity, is_robust=model is not None)
+
+    def within(rows: Rows) -> DoseFit:
+        subgroup = sample.where(rows)
+        judge = Positivity(subgroup, Doses(subgroup), score)
+        finer = spline and _spline(dosed.where(rows), judge.doses, task, own)
+        return _averaged(dosed, task, own, finer, judge, is_robust=True, rows=rows)
+
+    return replace(fit, notes=tuple(notes), subgroup=None if model is None else within)
+
+
+def _partially_linear(
+    method: PartiallyLinear, sample: Sample, task: Task, doses: Doses
+) -> AdjustedFit:
+    fit, count = method.solve(sample, replace(task, target=WEIGHTED)), len(doses.heaps)
+    note = (
+        f"{doses.heaped_share:.0%} of the rows are heaped on {count} value{'s' * (count > 1)} of "
+        f"{sample.treatment}, where the data show no derivative, so this is the partially linear "
+        "slope. To compare two doses, name them with treated= and control=."
+    )
+    return replace(fit, notes=(note, *fit.notes))
 
 
 def _gauge(outcome: AnyModel, sample: Sample) -> Model:
+    """The model of the dose that g-computation judges positivity by, on any terms it was given."""
     if not isinstance(outcome, Plain):
-        return Spline()
+        return Auto()
     if outcome.terms is None:
         return Linear()
     name = sample.treatment
     return Linear([t for t in outcome.terms if name not in [t, *map(str.strip, t.split("*"))]])
 
 
-def _fit(
-    sample: Sample,
-    task: Task,
-    model: AnyModel,
-    assignment: Assignment,
-    folds: int | None,
-    *,
-    is_robust: bool,
-) -> DoseFit:
-    covariates, doses, sample = sample.covariates, task.doses, sample.with_treatment()
-    own, view = fit_surface(sample, model, doses, folds, task.seed)
-    correction, plain = (
-        for_slope(sample, assignment)
-        if doses is None
-        else for_curve(sample, assignment, own, doses)
+def _on_grid(task: Task, positivity: Positivity) -> tuple[Task, list[str]]:
+    grid = positivity.doses.grid()
+    if len(kept := positivity.supported(grid)) < 2:
+        if len(grid) and (support := positivity.support(grid)).is_lacking:
+            raise support.refusal()
+        finding = f"no two values of {positivity.sample.treatment!r} have enough rows near them"
+        raise DoseSupport(1, finding, "", positivity.way_out()).refusal()
+    cut = len(grid) - len(kept)
+    note = f"{cut} doses are left out: too many rows have almost no counterpart near them."
+    return replace(task, doses=kept), [note] * bool(cut)
+
+
+def _fit_outcome(
+    sample: Sample, doses: Doses, task: Task, model: AnyModel, score: DoseScore, folds: int | None
+) -> tuple[Fitted, DoseSpline | None]:
+    """The outcome model, and the spline for a curve's correction.
+
+    A flexible model chooses terms, to which that spline is added. A learner's predictions may be a
+    staircase in the dose, so they are never differentiated: they enter `Auto` as further terms.
+    """
+    family = Logistic() if sample.is_binary else Family()
+    response = Response("the outcome", family, lambda block: block.y, lambda block: block.r > 0)
+    chooser = model.including(sample.treatment) if isinstance(model, Model) else Auto()
+    is_adaptive = chooser.is_flexible and not isinstance(chooser, Frozen)
+    rows = sample.pilot if is_adaptive else sample
+    (fit,) = fit_models(chooser, rows, [response], "outcome", score=score.mean)
+    assert isinstance(fit, Glm)
+    spline = _spline(sample, doses, task, fit) if is_adaptive or task.doses is not None else None
+    if spline and is_adaptive:
+        basis = spline.added_to(fit.basis)
+        if not isinstance(model, Model):
+            (learner,) = fit_models(
+                model, sample, [response], "outcome", folds=folds, seed=task.seed
+            )
+            basis = replace(basis, learned=(*basis.learned, _terms(learner, sample, score, family)))
+        chooser = Frozen(model, basis, sample.covariates)
+        (fit,) = chooser.fit(sample, [fit.response])
+    fit.require_spare_rows("Give it fewer terms.")
+    if folds and isinstance(model, Model) and not isinstance(model, Frozen):
+        response = fit.response
+        (crossed,) = cross_fit(sample, lambda rows: chooser.fit(rows, [response]), folds, task.seed)
+        fit = replace(crossed, response=response, terms=fit.basis.describe(), refit=fit.refit)  # type: ignore[assignment]
+    return fit, None if task.doses is None else spline
+
+
+def _spline(sample: Sample, doses: Doses, task: Task, outcome: Fitted) -> DoseSpline:
+    name, middle = sample.treatment, np.median(doses.sorted)
+
+    def partial_residual(block: Block) -> Floats:
+        return block.y - outcome.predict(block.with_column(name, np.full(len(block), middle)))[0]  # type: ignore[no-any-return]
+
+    return DoseSpline.of(sample, doses, partial_residual, with_jumps=task.doses is not None)
+
+
+def _terms(learner: Fitted, sample: Sample, score: DoseScore, family: Family) -> Learned:
+    """A learner's level and slope across the doses that are usual for each row's covariates."""
+    name, rows = sample.treatment, sample.whole("A scikit-learn model")
+    expected, spread = score.mean.predict(rows)[0], score.precision.predict(rows)[0] ** -0.5
+    low, high = (
+        family.link(learner.predict(rows.with_column(name, expected + side * spread)))[0]
+        for side in (-1, 1)
     )
+    by_row = np.zeros((3, rows.row.max() + 1))
+    by_row[:, rows.row] = expected, (high + low) / 2, (high - low) / (2 * spread)
 
-    def sums(block: Block) -> tuple[float, Floats, Floats, Floats]:
-        left = block.y - own.predict(block)
-        return block.w.sum(), view.predict(block) @ block.w, *correction.sums(block, left)
+    def values(block: Block) -> Floats:
+        expected, level, slope = by_row[:, block.row]
+        return np.array([expected, level, slope * (block.columns[name] - expected)])
 
-    size, predicted, gram, products = sample.sum(sums)
-    predicted, inverse = predicted / size, inverse_of(gram)
-    coef, loads = products @ inverse, correction.loads(inverse)
-    shift = correction.readout @ coef[0]
-    # A learner has no estimating equation, and its smoothing biases the average. Under Regression
-    # the correction then gives the standard error, and is applied.
-    is_corrected = is_robust or not isinstance(model, Model)
-
-    def left(block: Block) -> Floats:
-        design = correction.design(block)
-        leverage = design.quadratic(inverse) * correction.weight(block)
-        residual = (block.y - own.predict(block) - design.times(coef))[0]
-        return residual / np.sqrt(1 - own.leverage(block)) / (1 - np.minimum(leverage, 0.8))  # type: ignore[no-any-return]
-
-    def parts(block: Block) -> Parts:
-        covariate = (view.predict(block) - predicted[:, None]) * (block.w / size)
-        return Parts(loads(block) * left(block) if is_corrected else 0 * covariate, covariate)
-
-    def by_outcome(block: Block, _: Parts) -> Floats:
-        return -is_corrected * loads(block)[:, None]
-
-    def by_mean(block: Block, _: Parts) -> Floats:
-        return -float(inverse[1, 1]) * (correction.weight(block) * left(block))[None, None]
-
-    def by_precision(block: Block, parts: Parts) -> Floats:
-        return parts.residual[:, None] / assignment.precision.predict(block)
-
-    estimated = [FirstStage(_Averaged(own, view, size), by_outcome)]
-    # A curve's weights count as known. That can only widen its band, and by little.
-    if is_corrected and doses is None:
-        estimated += [FirstStage(assignment.mean, by_mean)]
-        estimated += [FirstStage(assignment.precision, by_precision)]
-    return DoseFit(
-        sample=replace(sample, covariates=covariates),
-        task=task,
-        values=predicted + is_corrected * shift,
-        has_hc2=True,
-        nuisance={"propensity": [assignment.mean] * is_robust, "outcome": [own]},
-        parts=parts,
-        first_stages=tuple(estimated),
-        assignment=assignment,
-        predicted=view,
-        loads=loads,
-        is_weighted=is_robust,
-        plain=plain,
-    )
+    return Learned((f"learned E({name})", "learned level", f"learned slope*{name}"), values)
 
 
 @dataclass(frozen=True, eq=False)
-class _Averaged(Fitted):
-    """The outcome model, whose coefficients also reach the estimates through `view`'s average."""
+class _Counterfactual(Fitted):
+    """An outcome model's predictions at each of some doses, or its derivative at a row's own.
 
-    own: Fitted
-    view: Fitted
-    size: float
+    As a first stage it carries both ways in which the coefficients move an estimate: through these
+    predictions, averaged with each row's `share`, and through the residuals.
+    """
+
+    fit: Fitted
+    name: str
+    doses: Floats | None
+    step: float
+    share: ByRow
+
+    def predict(self, block: Block) -> Floats:
+        return block.remembered(self, lambda: self._each(block, self.fit.predict))
 
     def slope(self, block: Block, derivative: Floats) -> Floats:
-        averaged = self.view.slope(block, (block.w / self.size)[None, None])
-        return self.own.slope(block, derivative) + averaged
+        averaged = partial(self.fit.slope, derivative=self.share(block)[None, None])
+        return self.fit.slope(block, derivative) + self._each(block, averaged)
 
     def influence(self, slope: Floats) -> Callable[[Block], Floats | float]:
-        return self.own.influence(slope)
+        return self.fit.influence(slope)
+
+    def _each(self, block: Block, of: ByRow) -> Floats:
+        if self.doses is not None:
+            held = (np.full(len(block), dose) for dose in self.doses)
+            return np.vstack([of(block.with_column(self.name, each)) for each in held])
+        below, above = (of(block.with_column(self.name, block.t + s * self.step)) for s in (-1, 1))
+        return (above - below) / (2 * self.step)
+
+
+def _averaged(
+    sample: Sample,
+    task: Task,
+    outcome: Fitted,
+    spline: DoseSpline | None,
+    positivity: Positivity,
+    *,
+    is_robust: bool,
+    rows: Rows | None = None,
+) -> DoseFit:
+    """The estimates for some `rows` of the sample that the models were fitted on, or for all."""
+    score, size = positivity.score, positivity.sample.sum(lambda block: block.w.sum())
+
+    def share(block: Block) -> Floats:
+        return block.w / size if rows is None else block.w / size * rows(block)
+
+    def regression(block: Block, is_adjusted: bool = True) -> tuple[Design, Floats]:
+        """The correction's features and weights, or those that adjust for nothing."""
+        if spline:
+            factor = block.r * score.weight(block) if is_adjusted else 1
+            return spline.design(block), share(block) * factor
+        dose = score.residual(block) if is_adjusted else block.t - positivity.doses.sorted[0]
+        factor = block.r * score.precision.predict(block)[0] if is_adjusted else 1
+        return Design(np.array([ones(len(block)), dose])), share(block) * factor
+
+    step = _STEP * positivity.doses.spread
+    predicted = _Counterfactual(outcome, sample.treatment, task.doses, step, share)
+    readout = spline.at(task.doses) if spline and task.doses is not None else np.eye(2)[1:]
+
+    def sums(block: Block) -> tuple[Floats, Floats, Floats]:
+        design, weight = regression(block)
+        products = design.sums(weight * (block.y - outcome.predict(block)))
+        return predicted.predict(block) @ share(block), design.gram(weight), products
+
+    means, gram, products = sample.sum(sums)
+    inverse = _inverse(gram)
+    coef = products @ inverse
+
+    def weights(block: Block, inverse: Floats = inverse, is_adjusted: bool = True) -> Floats:
+        design, weight = regression(block, is_adjusted)
+        return design.times(readout @ inverse) * weight
+
+    def unadjusted() -> ByRow:
+        gram = sample.sum(lambda block: Design.gram(*regression(block, False)))
+        return partial(weights, inverse=_inverse(gram), is_adjusted=False)
+
+    def residual(block: Block) -> Floats:
+        """What the correction leaves, as it would be had the row taken no part in that (HC3)."""
+        design, weight = regression(block)
+        left = (block.y - outcome.predict(block) - design.times(coef))[0] * outcome.inflation(block)
+        return left / (1 - np.minimum(design.quadratic(inverse) * weight, 0.8))  # type: ignore[no-any-return]
+
+    def parts(block: Block) -> Parts:
+        covariate = (predicted.predict(block) - means[:, None]) * share(block)
+        return Parts(weights(block) * residual(block) if is_robust else 0 * covariate, covariate)
+
+    def by_mean(block: Block, _: Parts) -> Floats:
+        return -float(inverse[1, 1]) * (regression(block)[1] * residual(block))[None, None]
+
+    def by_precision(block: Block, parts: Parts) -> Floats:
+        return parts.residual[:, None] / score.precision.predict(block)
+
+    stages = [FirstStage(predicted, lambda block, _: -is_robust * weights(block)[:, None])]
+    # A curve's weights count as known. That can only widen its band, and by little.
+    if is_robust and not spline:
+        stages += [FirstStage(score.mean, by_mean), FirstStage(score.precision, by_precision)]
+    return DoseFit(
+        sample=positivity.sample,
+        modelled=sample,
+        task=task,
+        values=means + is_robust * readout @ coef[0],
+        parts=parts,
+        first_stages=tuple(stages),
+        has_hc2=True,
+        nuisance={"propensity": [score.mean] * is_robust, "outcome": [outcome]},
+        positivity=positivity,
+        predicted=predicted,
+        weights=weights,
+        unadjusted=unadjusted,
+        is_robust=is_robust,
+    )
+
+
+def _inverse(gram: Floats) -> Floats:
+    axes = whitener(gram)
+    return axes @ axes.T

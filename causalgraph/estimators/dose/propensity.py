@@ -1,0 +1,227 @@
+"""The generalised propensity score, and what it says of positivity (Hirano and Imbens 2004).
+
+The score is the density of the dose given the covariates. A dose is modelled as its mean, plus its
+spread times noise of any shape. The mean and the spread may both depend on the covariates.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from causalgraph.data.block import Block, Floats
+from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.positivity import (
+    REFUSE_ABOVE,
+    WARN_ABOVE,
+    Support,
+    least_chance,
+    separating_columns,
+)
+from causalgraph.display.text import number
+from causalgraph.errors import OverlapError, listing
+from causalgraph.estimators.dose.spline import Doses
+from causalgraph.models import Spline
+from causalgraph.models.families import Family, Logistic
+from causalgraph.models.fitted import Fitted, Response, Rows
+from causalgraph.models.fitting import AnyModel, fit_models
+from causalgraph.models.glm import Glm
+from causalgraph.models.precision import fit_precision
+
+RULE = (
+    "A row is unsupported at a dose that is a hundred times rarer among rows like it than among "
+    "all rows, and for the effect of one more unit when rows like it all have the same dose."
+)
+_RARER = 100
+_FIXED = 1e-3  # a share of the dose's variance that counts as none
+_PROBED_ROWS = 5000
+_OTHER_DATA = "Use data in which similar rows got different doses."
+
+
+@dataclass(frozen=True, eq=False)
+class _Density:
+    """A kernel density on a grid, narrowed so that smoothing adds nothing to its variance."""
+
+    grid: Floats
+    height: Floats
+    least: float  # the height that one draw gives to its own place
+
+    @staticmethod
+    def of(values: Floats, weights: Floats, gap: float, draws: float) -> _Density:
+        """The density of so many independent `draws`, smooth over any `gap` between values."""
+        from scipy.ndimage import gaussian_filter1d
+
+        mean = np.average(values, weights=weights)
+        spread = np.average((values - mean) ** 2, weights=weights) ** 0.5
+        width = min(max(1.06 * draws**-0.2, 0.6 * gap / spread), 0.7) * spread  # Silverman's
+        values = mean + (values - mean) * np.sqrt(1 - (width / spread) ** 2)
+        ends = values.min() - 4 * width, values.max() + 4 * width
+        bins = min(int(8 * np.ptp(ends) / width), 2**16)
+        mass, edges = np.histogram(values, bins, ends, density=True, weights=weights)
+        step = edges[1] - edges[0]
+        height = gaussian_filter1d(mass, width / step, mode="constant")
+        return _Density(edges[1:] - step / 2, height, 0.4 / width / draws)
+
+    def __call__(self, values: Floats) -> Floats:
+        return np.interp(values, self.grid, self.height, 0, 0)
+
+
+class DoseSupport(Support):
+    """Positivity for a dose, which has no groups to name."""
+
+    def refusal(self, way_out: str = "") -> OverlapError:
+        text = f"The data cannot give this effect: {self.finding}."
+        return OverlapError(" ".join(filter(None, [text, self.cause, self.way_out])))
+
+
+@dataclass(frozen=True, eq=False)
+class DoseScore:
+    """The fitted distribution of the dose."""
+
+    mean: Fitted
+    precision: Glm  # one over the variance around that mean
+    noise: _Density
+    marginal: _Density
+
+    @staticmethod
+    def fit(
+        sample: Sample, doses: Doses, model: AnyModel, folds: int | None, seed: int
+    ) -> DoseScore:
+        """The score, with `model` for the dose's mean."""
+        response = Response("the dose", Family(), lambda block: block.t)
+        (mean,) = fit_models(model, sample, [response], "propensity", folds=folds, seed=seed)
+        t, expected, weights = sample.pilot.gather(
+            lambda block: np.array([block.t, mean.predict(block)[0], block.w])
+        )
+        if (t - expected).var() <= _FIXED * t.var():  # there is no density to fit
+            raise _decided(sample, _predictors(sample)).refusal()
+        precision = fit_precision(sample, mean, "the dose", response.values, doses.rows_per_draw)
+        scale = sample.pilot.gather(precision.predict)[0] ** 0.5
+        gap, draws = doses.least_gap, len(t) / doses.rows_per_draw
+        noise = _Density.of((t - expected) * scale, weights, gap * np.median(scale), draws)
+        return DoseScore(mean, precision, noise, _Density.of(t, weights, gap, draws))
+
+    def residual(self, block: Block) -> Floats:
+        """Each row's dose less the one expected of it."""
+        return block.t - self.mean.predict(block)[0]  # type: ignore[no-any-return]
+
+    def density(self, block: Block, doses: Floats) -> Floats:
+        """Each row's density at each dose."""
+        scale = np.sqrt(self.precision.predict(block))
+        return scale * self.noise((doses[:, None] - self.mean.predict(block)) * scale)
+
+    def weight(self, block: Block) -> Floats:
+        """The stabilised weight, which makes the rows at each dose look like everyone."""
+        scale = np.sqrt(self.precision.predict(block)[0])
+        own = np.maximum(self.noise(self.residual(block) * scale), self.noise.least)
+        return np.maximum(self.marginal(block.t), self.marginal.least) / (scale * own)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False)
+class Positivity:
+    """Which doses some rows can speak of. In place of doses, None asks for the derivative."""
+
+    sample: Sample
+    doses: Doses
+    score: DoseScore
+
+    def unsupported(self, at: Floats | None) -> Floats:
+        """The share of the rows that is unsupported at each dose, or for the derivative."""
+        score, spread, (commonest, is_stuck) = self.score, self.doses.spread, self._stuck
+
+        def part(block: Block) -> tuple[Floats, float]:
+            if at is None:
+                lacking = score.precision.predict(block) * spread**2 > 1 / _FIXED
+            else:  # a heap would raise the bar, so that is held to a normal density's peak
+                least = np.minimum(score.marginal(at), 0.4 / spread) / _RARER
+                lacking = score.density(block, at) < least[:, None]
+            is_elsewhere = True if at is None else at[:, None] != commonest
+            return (lacking | (is_stuck(block) & is_elsewhere)) @ block.w, block.w.sum()
+
+        lacking, total = self.sample.pilot.sum(part)
+        return lacking / total
+
+    def supported(self, at: Floats) -> Floats:
+        """Those of the doses that would not be refused."""
+        at = np.array([dose for dose in at if self.doses.holds(dose)])
+        return at[self.unsupported(at) <= REFUSE_ABOVE] if len(at) else at
+
+    def support(self, at: Floats | None) -> Support:
+        """The support of the least supported dose, or of the derivative."""
+        name = self.sample.treatment
+        if self._deciders:
+            return _decided(self.sample, self._deciders)
+        if at is not None and (outside := [f"{a:g}" for a in at if not self.doses.holds(a)]):
+            low, high = map(number, self.doses.sorted[[0, -1]])
+            finding = f"too few rows have {name} near {listing(outside)}"
+            return DoseSupport(1, finding, f"The doses run from {low} to {high}.", self.way_out())
+        shares = self.unsupported(at)
+        if (share := float(shares.max())) <= WARN_ABOVE:
+            return Support(share)
+        cause = f"The dose depends most on {listing(_predictors(self.sample))}."
+        if at is None:
+            finding = f"{share:.1%} of the rows are like others that all have the same dose"
+            way_out = "Use PartiallyLinear(), which is about the rows whose dose could vary."
+            return DoseSupport(share, finding, cause, way_out)
+        thin = at[shares > (REFUSE_ABOVE if share > REFUSE_ABOVE else WARN_ABOVE)]
+        finding = (
+            f"{'up to ' * (len(thin) > 1)}{share:.1%} of the rows have almost no counterpart with "
+            f"{name} near {listing((f'{dose:.4g}' for dose in thin), 4)}"
+        )
+        return DoseSupport(share, finding, cause, self.way_out() if share > REFUSE_ABOVE else "")
+
+    def way_out(self) -> str:
+        """What to ask for in place of doses that were refused. Each is tried as it is printed."""
+        grid = self.doses.grid()
+        for digits in (3, 6, 17):
+            if len(able := self.supported(np.unique([float(f"{a:.{digits}g}") for a in grid]))) > 1:
+                shown = able[np.unique(np.linspace(0, len(able) - 1, 5).round().astype(int))]
+                return f"Name doses that the data support, such as {listing(map(str, shown))}."
+        if self.doses.is_lumpy or self.unsupported(None)[0] > REFUSE_ABOVE:
+            return "Use estimate with PartiallyLinear() and no doses, for one more unit."
+        return "Use estimate and name no doses, for the effect of one more unit."
+
+    @cached_property
+    def _stuck(self) -> tuple[float, Rows]:
+        """The commonest dose, such as none, and which rows had almost no chance of another."""
+        doses = self.doses
+        dose, count = doses.distinct[doses.counts.argmax()], doses.counts.max()
+        if count < 20 or (share := count / len(doses.sorted)) <= WARN_ABOVE:
+            return dose, lambda block: np.zeros(len(block), bool)
+        response = Response("the commonest dose", Logistic(), lambda block: 1.0 * (block.t == dose))
+        rows = self.sample.pilot.thinned(4 * _PROBED_ROWS)
+        (fit,) = fit_models(Spline(), rows, [response], "propensity")
+        least = least_chance(1 - share)
+        return dose, lambda block: (block.t == dose) & (1 - fit.predict(block)[0] < least)
+
+    @cached_property
+    def _deciders(self) -> list[str]:
+        """The number columns of which the dose is a function, of a shape that its model missed."""
+        block = self.sample.pilot.thinned(_PROBED_ROWS).whole("Positivity")
+        left = self.score.residual(block)
+
+        def decides(column: Floats) -> bool:
+            _, place, counts = np.unique(column, return_inverse=True, return_counts=True)
+            neighbour = np.roll(np.bincount(place, left) / counts, 1)[place]
+            return bool(abs(left - neighbour).mean() < 0.2 * abs(left - np.median(left)).mean())
+
+        names = [name for name in self.sample.covariates if name not in self.sample.levels]
+        return [name for name in names if decides(block.columns[name])]
+
+
+def _decided(sample: Sample, columns: list[str]) -> Support:
+    finding = f"the dose {sample.treatment!r} is all but decided by {listing(columns)}"
+    return DoseSupport(1, finding, "", _OTHER_DATA)
+
+
+def _predictors(sample: Sample) -> list[str]:
+    """The columns that say most about which third of the doses a row got."""
+    edges = np.quantile(sample.pilot.gather(lambda block: block.t), [1 / 3, 2 / 3])
+
+    def third(block: Block) -> Block:
+        # A dose that many rows share lies on an edge, and is a group of its own.
+        return block.changed(t=edges.searchsorted(block.t) + edges.searchsorted(block.t, "right"))
+
+    return separating_columns(replace(sample.pilot.map(third), arms=tuple(range(5))))
