@@ -11,17 +11,14 @@ import numpy as np
 
 import causalgraph as cg
 from benchmarks.timing import seconds
-from tests.simulations.doses import (
-    DESIGNS,
-    Levels,
-)
+from tests.simulations.doses import DESIGNS, UNSEEN, Levels
 from tests.simulations.studies import standard
 
 
 def coverage(studies=400, rows=1000, *names):
     print("| design | refused | one more unit | contrast | low dose | middle | high dose |")
     print("|---" * 7 + "|")
-    for name, design in (DESIGNS | {"three levels": Levels()}).items():
+    for name, design in (DESIGNS | UNSEEN | {"three levels": Levels()}).items():
         if names and not name.startswith(names):
             continue
         found, truth = [], design.truth()

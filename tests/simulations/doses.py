@@ -26,13 +26,15 @@ class Design:
     binary: bool = False
     clusters: int = 0
     by_cluster: bool = False  # whether a cluster's rows all get one dose
+    shares_x: bool = False  # and one value of x
     options: dict = field(default_factory=dict)
 
     def draw(self, rows, seed):
         rng = np.random.default_rng(seed)
         x, z, g = covariates(rng, rows)
-        t = self.dose(rng, x, z, g)
-        cluster, noise = np.arange(rows) % (self.clusters or rows), rng.normal(size=rows)
+        cluster = np.arange(rows) % (self.clusters or rows)
+        x = x[cluster] if self.shares_x else x
+        t, noise = self.dose(rng, x, z, g), rng.normal(size=rows)
         if self.clusters:
             t = 0.4 * x + 0.7 * (t - 0.4 * x + rng.normal(size=rows)[cluster])
             t = t[cluster] if self.by_cluster else t
@@ -66,6 +68,15 @@ def unequal(rng, x, z, g):
     return 0.4 * x + (0.7 + 0.8 * g) * rng.normal(size=len(x))
 
 
+PRICES = np.log([1.19, 1.49, 1.5, 1.89, 2.49, 2.99])
+
+
+def prices(rng, x, z, g):
+    """Log prices, most of them from a short list."""
+    listed = PRICES[rng.binomial(5, expit(0.3 * x + 0.3 * g - 0.2))]
+    return np.where(rng.random(len(x)) < 0.85, listed, np.log(rng.uniform(1, 3, len(x)).round(2)))
+
+
 def bent(t, x, z, g):
     return t + 0.5 * t**2 + t * g + x + 0.5 * x**2 + z
 
@@ -97,6 +108,10 @@ DESIGNS = {
     "0/1 outcome": Design(normal, lambda t, x, z, g: expit(0.7 * t + 0.6 * x - 1), binary=True),
     "40 clusters": Design(normal, bent, clusters=40),
     "one dose in each of 40": Design(normal, bent, (-0.5, 0, 0.5), clusters=40, by_cluster=True),
+    "Regression, one dose in each of 40": Design(
+        normal, bent, (-0.5, 0, 0.5), clusters=40, by_cluster=True, options={"method": "regression"}
+    ),
+    "list prices": Design(prices, lambda t, x, z, g: x + z**2 - 2 * t, at=tuple(PRICES[::2])),
     "wrong outcome model": Design(unequal, bent, options=LINES),
     "wrong dose model": Design(
         lambda rng, x, z, g: 2 * z**2 - 0.7 + rng.normal(size=len(x)),
@@ -104,6 +119,29 @@ DESIGNS = {
         options={"method": cg.DoublyRobust(cg.Linear(), cg.Linear(["x", "z", "z*z"]))},
     ),
     "Regression": Design(unequal, bent, options={"method": cg.Regression()}),
+}
+# Designs that no rule or constant was chosen on.
+UNSEEN = {
+    "a ceiling": Design(
+        unequal, lambda t, x, z, g: 1.5 * np.minimum(t, 0.6) + np.sin(2 * x) + g, at=(-0.5, 0.6, 1.2)
+    ),
+    "a slight corner": Design(
+        normal, lambda t, x, z, g: np.maximum(t + 0.4, 0) + x * z, at=(-1, -0.4, 0.5)
+    ),
+    "a threshold": Design(
+        normal, lambda t, x, z, g: 1.5 * expit(12 * (t - 0.3)) + x + (z > 0.5), at=(-0.5, 0.1, 0.5)
+    ),
+    "none for 40%": Design(
+        lambda rng, x, z, g: rng.gamma(2, 1, len(x)) * (rng.random(len(x)) < expit(0.4 + 0.6 * x)),
+        lambda t, x, z, g: 0.5 * t + x + x**2 / 2 + g,
+        at=(0, 1, 3),
+    ),
+    "one dose and x in each of 25": Design(
+        normal, lambda t, x, z, g: t + x + z, (-0.5, 0, 0.5), False, 25, True, shares_x=True
+    ),
+    "one dose in each of 100, a corner": Design(
+        normal, lambda t, x, z, g: 2 * abs(t) + x, (-0.8, 0, 0.8), False, 100, True, shares_x=True
+    ),
 }
 
 

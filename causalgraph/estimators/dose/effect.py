@@ -93,7 +93,7 @@ class DoseFit(AdjustedFit):
     predicted: Fitted  # each row's outcome at those doses, or its derivative
     weights: ByRow  # of each row's residual in each estimate's correction
     unadjusted: Callable[[], ByRow]  # works out the same for a regression on the dose alone
-    is_robust: bool  # whether the correction was applied
+    is_robust: bool  # whether those weights come from the generalised propensity score
 
     @property
     def doses(self) -> Floats | None:
@@ -172,7 +172,7 @@ class DoseFit(AdjustedFit):
 
 
 def _steep_end(fit: DoseFit, se: float) -> tuple[Caveat, ...]:
-    """The caveat for an average derivative that hangs on a crowded end of the doses, as a log's does."""
+    """The caveat for an average derivative that hangs on a crowded, steep end of the doses."""
     doses, slopes, weights = fit.sample.pilot.gather(
         lambda block: np.array([block.t, fit.predicted.predict(block)[0], block.w])
     )

@@ -24,7 +24,7 @@ from causalgraph.estimators.dose.spline import Doses, DoseSpline
 from causalgraph.estimators.partially_linear import WEIGHTED, PartiallyLinear
 from causalgraph.estimators.scores import Task
 from causalgraph.inference.stacking import FirstStage, Parts
-from causalgraph.models import Auto, Linear
+from causalgraph.models import Auto, Linear, Spline
 from causalgraph.models.basis import Learned
 from causalgraph.models.crossfit import cross_fit
 from causalgraph.models.design import Design, whitener
@@ -35,7 +35,8 @@ from causalgraph.models.glm import Glm
 from causalgraph.models.model import Frozen, Model
 from causalgraph.models.plain import Plain
 
-_LEAST_ROWS = 10
+_LEAST_ROWS, _MANY_CLUSTERS = 10, 200
+_MOST_ADDED_VARIANCE = 3  # by a hinge, in multiples of that without it
 _STEP = 0.01  # half that of the numerical derivative, in standard deviations of the dose
 
 
@@ -65,13 +66,16 @@ def fit_doses(
 
     dosed = sample.with_treatment()
     own, spline = _fit_outcome(dosed, doses, task, outcome, score, folds)
-    fit = _averaged(dosed, task, own, spline, positivity, is_robust=model is not None)
+    # The curve of a flexible model needs the correction's corners, even without its weights.
+    is_corrected = model is not None or (spline is not None and is_flexible(outcome))
+    averaged = partial(_averaged, is_robust=model is not None, is_corrected=is_corrected)
+    fit = averaged(dosed, task, own, spline, positivity)
 
     def within(rows: Rows) -> DoseFit:
         subgroup = sample.where(rows)
         judge = Positivity(subgroup, Doses(subgroup), score)
-        finer = spline and _spline(dosed.where(rows), judge.doses, task, own)
-        return _averaged(dosed, task, own, finer, judge, is_robust=True, rows=rows)
+        finer = spline and DoseSpline.of(dosed.where(rows), judge.doses, own)
+        return averaged(dosed, task, own, finer, judge, rows=rows)
 
     return replace(fit, notes=tuple(notes), subgroup=None if model is None else within)
 
@@ -121,11 +125,14 @@ def _fit_outcome(
     family = Logistic() if sample.is_binary else Family()
     response = Response("the outcome", family, lambda block: block.y, lambda block: block.r > 0)
     chooser = model.including(sample.treatment) if isinstance(model, Model) else Auto()
+    if chooser == Auto() and doses.rows_per_draw > 1 and doses.draws < _MANY_CLUSTERS:
+        chooser = Spline()  # a search among hinges in the dose would fit the clusters' own noise
     is_adaptive = chooser.is_flexible and not isinstance(chooser, Frozen)
     rows = sample.pilot if is_adaptive else sample
     (fit,) = fit_models(chooser, rows, [response], "outcome", score=score.mean)
     assert isinstance(fit, Glm)
-    spline = _spline(sample, doses, task, fit) if is_adaptive or task.doses is not None else None
+    needs_spline = is_adaptive or task.doses is not None
+    spline = DoseSpline.of(sample, doses, fit) if needs_spline else None
     if spline and is_adaptive:
         basis = spline.added_to(fit.basis)
         if not isinstance(model, Model):
@@ -141,15 +148,6 @@ def _fit_outcome(
         (crossed,) = cross_fit(sample, lambda rows: chooser.fit(rows, [response]), folds, task.seed)
         fit = replace(crossed, response=response, terms=fit.basis.describe(), refit=fit.refit)  # type: ignore[assignment]
     return fit, None if task.doses is None else spline
-
-
-def _spline(sample: Sample, doses: Doses, task: Task, outcome: Fitted) -> DoseSpline:
-    name, middle = sample.treatment, np.median(doses.sorted)
-
-    def partial_residual(block: Block) -> Floats:
-        return block.y - outcome.predict(block.with_column(name, np.full(len(block), middle)))[0]  # type: ignore[no-any-return]
-
-    return DoseSpline.of(sample, doses, partial_residual, with_jumps=task.doses is not None)
 
 
 def _terms(learner: Fitted, sample: Sample, score: DoseScore, family: Family) -> Learned:
@@ -202,6 +200,58 @@ class _Counterfactual(Fitted):
         return (above - below) / (2 * self.step)
 
 
+@dataclass(frozen=True, eq=False)
+class _Regression:
+    """A weighted regression of the outcome's residuals, read off once for each estimate."""
+
+    design: Callable[[Block], Design]
+    weight: ByRow
+    inverse: Floats  # of the Gram matrix
+    coef: Floats
+    values: Floats
+    weights: ByRow  # of each row's residual in each of the values
+
+    @staticmethod
+    def of(
+        sample: Sample,
+        outcome: Fitted,
+        design: Callable[[Block], Design],
+        weight: ByRow,
+        readout: Floats,
+        corners: Floats | None = None,
+    ) -> _Regression:
+        """The regression. With `corners`, each value comes from one that has a hinge at its own.
+
+        A smooth spline would round off a corner at that dose, and no test can rule one out.
+        """
+
+        def hinges(block: Block) -> Floats:
+            if corners is None:
+                return np.zeros((1, len(block)))
+            return np.maximum(block.t - corners[:, None], 0)
+
+        def sums(block: Block) -> tuple[Floats, ...]:
+            x, w, hinge = design(block), weight(block), hinges(block)
+            left = w * (block.y - outcome.predict(block))
+            return x.gram(w), x.sums(left), x.sums(w * hinge), hinge**2 @ w, hinge @ left[0]
+
+        gram, products, crossed, squares, hinge_products = sample.sum(sums)
+        inverse = (axes := whitener(gram)) @ axes.T
+        # By Frisch and Waugh, a hinge acts through what the other features leave of it. Where
+        # that is next to nothing, as between the values of a count, its variance is capped.
+        smoothed = crossed @ inverse
+        missed, plain = -np.vecdot(smoothed, readout), readout @ inverse
+        least = missed**2 / (_MOST_ADDED_VARIANCE * np.vecdot(plain, readout)) + 1e-9 * squares
+        factor = missed / np.maximum(squares - np.vecdot(smoothed, crossed), least + 1e-300)
+        mix = plain - factor[:, None] * smoothed
+
+        def weights(block: Block) -> Floats:
+            return (design(block).times(mix) + factor[:, None] * hinges(block)) * weight(block)  # type: ignore[no-any-return]
+
+        values = mix @ products[0] + factor * hinge_products
+        return _Regression(design, weight, inverse, products @ inverse, values, weights)
+
+
 def _averaged(
     sample: Sample,
     task: Task,
@@ -210,61 +260,60 @@ def _averaged(
     positivity: Positivity,
     *,
     is_robust: bool,
+    is_corrected: bool,
     rows: Rows | None = None,
 ) -> DoseFit:
     """The estimates for some `rows` of the sample that the models were fitted on, or for all."""
-    score, size = positivity.score, positivity.sample.sum(lambda block: block.w.sum())
+    score, doses = positivity.score, positivity.doses
+    size = positivity.sample.sum(lambda block: block.w.sum())
 
     def share(block: Block) -> Floats:
         return block.w / size if rows is None else block.w / size * rows(block)
 
-    def regression(block: Block, is_adjusted: bool = True) -> tuple[Design, Floats]:
-        """The correction's features and weights, or those that adjust for nothing."""
-        if spline:
-            factor = block.r * score.weight(block) if is_adjusted else 1
-            return spline.design(block), share(block) * factor
-        dose = score.residual(block) if is_adjusted else block.t - positivity.doses.sorted[0]
-        factor = block.r * score.precision.predict(block)[0] if is_adjusted else 1
-        return Design(np.array([ones(len(block)), dose])), share(block) * factor
+    def regression(*, is_weighted: bool, is_adjusted: bool = True) -> _Regression:
+        def weight(block: Block) -> Floats:
+            if not is_weighted:
+                return share(block) * block.r
+            factor = score.weight(block) if spline else score.precision.predict(block)[0]
+            return share(block) * block.r * factor
 
-    step = _STEP * positivity.doses.spread
-    predicted = _Counterfactual(outcome, sample.treatment, task.doses, step, share)
-    readout = spline.at(task.doses) if spline and task.doses is not None else np.eye(2)[1:]
+        def line(block: Block) -> Design:
+            dose = score.residual(block) if is_adjusted else block.t - doses.sorted[0]
+            return Design(np.array([ones(len(block)), dose]))
 
-    def sums(block: Block) -> tuple[Floats, Floats, Floats]:
-        design, weight = regression(block)
-        products = design.sums(weight * (block.y - outcome.predict(block)))
-        return predicted.predict(block) @ share(block), design.gram(weight), products
+        if spline is None or task.doses is None:
+            return _Regression.of(sample, outcome, line, weight, np.eye(2)[1:])
+        corners = task.doses if spline.is_bent else None
+        return _Regression.of(
+            sample, outcome, spline.design, weight, spline.at(task.doses), corners
+        )
 
-    means, gram, products = sample.sum(sums)
-    inverse = _inverse(gram)
-    coef = products @ inverse
-
-    def weights(block: Block, inverse: Floats = inverse, is_adjusted: bool = True) -> Floats:
-        design, weight = regression(block, is_adjusted)
-        return design.times(readout @ inverse) * weight
-
-    def unadjusted() -> ByRow:
-        gram = sample.sum(lambda block: Design.gram(*regression(block, False)))
-        return partial(weights, inverse=_inverse(gram), is_adjusted=False)
+    predicted = _Counterfactual(outcome, sample.treatment, task.doses, _STEP * doses.spread, share)
+    means = sample.sum(lambda block: predicted.predict(block) @ share(block))
+    correction = regression(is_weighted=is_robust)
 
     def residual(block: Block) -> Floats:
-        """What the correction leaves, as it would be had the row taken no part in that (HC3)."""
-        design, weight = regression(block)
-        left = (block.y - outcome.predict(block) - design.times(coef))[0] * outcome.inflation(block)
-        return left / (1 - np.minimum(design.quadratic(inverse) * weight, 0.8))  # type: ignore[no-any-return]
+        """What the correction leaves, restored for the row's or its cluster's leverage (HC2)."""
+        design = correction.design(block)
+        left: Floats = (block.y - outcome.predict(block) - design.times(correction.coef))[0]
+        hat = design.quadratic(correction.inverse) * correction.weight(block) * doses.rows_per_draw
+        return left * outcome.inflation(block) / np.sqrt(1 - np.minimum(hat, 0.8))
 
     def parts(block: Block) -> Parts:
         covariate = (predicted.predict(block) - means[:, None]) * share(block)
-        return Parts(weights(block) * residual(block) if is_robust else 0 * covariate, covariate)
+        own = correction.weights(block) * residual(block) if is_corrected else 0 * covariate
+        return Parts(own, covariate)
+
+    def by_outcome(block: Block, _: Parts) -> Floats:
+        return -is_corrected * correction.weights(block)[:, None]
 
     def by_mean(block: Block, _: Parts) -> Floats:
-        return -float(inverse[1, 1]) * (regression(block)[1] * residual(block))[None, None]
+        return -correction.inverse[1, 1] * (correction.weight(block) * residual(block))[None, None]  # type: ignore[no-any-return]
 
     def by_precision(block: Block, parts: Parts) -> Floats:
         return parts.residual[:, None] / score.precision.predict(block)
 
-    stages = [FirstStage(predicted, lambda block, _: -is_robust * weights(block)[:, None])]
+    stages = [FirstStage(predicted, by_outcome)]
     # A curve's weights count as known. That can only widen its band, and by little.
     if is_robust and not spline:
         stages += [FirstStage(score.mean, by_mean), FirstStage(score.precision, by_precision)]
@@ -272,19 +321,14 @@ def _averaged(
         sample=positivity.sample,
         modelled=sample,
         task=task,
-        values=means + is_robust * readout @ coef[0],
+        values=means + is_corrected * correction.values,
         parts=parts,
         first_stages=tuple(stages),
         has_hc2=True,
         nuisance={"propensity": [score.mean] * is_robust, "outcome": [outcome]},
         positivity=positivity,
         predicted=predicted,
-        weights=weights,
-        unadjusted=unadjusted,
+        weights=correction.weights,
+        unadjusted=lambda: regression(is_weighted=False, is_adjusted=False).weights,
         is_robust=is_robust,
     )
-
-
-def _inverse(gram: Floats) -> Floats:
-    axes = whitener(gram)
-    return axes @ axes.T

@@ -1,8 +1,7 @@
-"""The doses that were observed, and a regression spline in them that follows corners and heaps.
+"""The doses that were observed, and a regression spline in them.
 
-The spline is undersmoothed: its knots grow in number with the sample, so that its bias stays below
-its standard error. A smooth spline would still round off a corner or a jump, so those get terms of
-their own, placed by forward selection as free knots are (Friedman 1991).
+The spline is undersmoothed: it has more knots than would predict best, and more in a larger
+sample, so that its bias stays below its standard error.
 """
 
 from __future__ import annotations
@@ -12,15 +11,17 @@ from functools import cached_property
 
 import numpy as np
 
-from causalgraph.data.block import Block, ByRow, Floats, Roles
+from causalgraph.data.block import Block, Floats, Roles
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import sums_by
 from causalgraph.models.basis import Basis, Learned
-from causalgraph.models.design import Design
+from causalgraph.models.design import Design, rank, whitener
+from causalgraph.models.fitted import Fitted
 
-_GRID_SIZE, _MOST_KNOTS, _MOST_BREAKS, _MOST_BINS = 21, 30, 6, 500
+_GRID_SIZE, _MOST_KNOTS = 21, 30
+_KNOT_COST = 3  # of chi-squared: between AIC and BIC
 _LEAST_NEAR, _LEAST_SHARED = 5, 10  # draws near a dose, and at one that gets its own mean
-_HEAP_DENSITY = 3  # for each standard deviation; a normal density peaks at 0.4
+_HEAP_DENSITY = 3  # for each standard deviation, where a normal density peaks at 0.4
+_HEAP_RATIO = 3  # to the rows at either neighbouring value
 _LUMPY_SHARE = 0.1
 _SKEWED = 3  # how much wider the gap between the knots is at one end than at the other
 
@@ -41,10 +42,11 @@ class Doses:
         self.spread = float(doses.std())
         gaps = np.diff(self.distinct, prepend=-np.inf, append=np.inf)
         self.least_gap = float(gaps.min())
-        # A heap is a value that far more rows share than its distance from the next one suggests:
-        # a list price, or no dose at all. The values of a count are not heaps.
-        shares = self.counts / len(doses)
-        is_dense = shares * self.spread > _HEAP_DENSITY * np.minimum(gaps[:-1], gaps[1:])
+        # A heap is a value that far more rows share than the values near it suggest: a list price,
+        # or no dose at all. The values of a count are not heaps.
+        shares, gaps = self.counts / len(doses), np.minimum(gaps[:-1], gaps[1:]) / self.spread
+        beside = np.maximum(np.append(0, shares[:-1]), np.append(shares[1:], 0))
+        is_dense = (shares > _HEAP_DENSITY * gaps) | (shares > _HEAP_RATIO * beside) & (gaps < 0.5)
         is_heap = is_dense & (shares >= 0.01) & (self.counts >= _LEAST_SHARED)
         self.heaps, self.heaped_share = self.distinct[is_heap], float(shares[is_heap].sum())
         self.unheaped = self.sorted[~np.isin(self.sorted, self.heaps)]
@@ -81,37 +83,49 @@ class Doses:
 
 @dataclass(frozen=True, eq=False)
 class DoseSpline:
-    """A restricted cubic spline, with a hinge at each corner and indicators of jumps and heaps."""
+    """A restricted cubic spline in the dose, and an indicator of each heap."""
 
     basis: Basis  # of the cubic spline alone
     name: str
-    breaks: Floats  # [break, (dose, 0 for a corner or 1 for a jump)]
     heaps: Floats
+    is_bent: bool = False  # whether the data show the curve not to be straight
 
     @staticmethod
-    def of(sample: Sample, doses: Doses, partial: ByRow, *, with_jumps: bool) -> DoseSpline:
-        """The spline for an outcome of which `partial` is what the covariates leave."""
-        size = doses.draws * (1 - doses.heaped_share)
+    def of(sample: Sample, doses: Doses, outcome: Fitted) -> DoseSpline:
+        """The usual spline, or a finer one if that clearly fits the outcome better."""
+        name, pilot, repeats = sample.treatment, sample.pilot, doses.rows_per_draw
+        size, middle = doses.draws * (1 - doses.heaped_share), np.median(doses.sorted)
         if sample.is_binary:
-            risk = sample.pilot.gather(lambda block: block.y[block.r > 0]).mean()
-            size *= min(2 * min(risk, 1 - risk) * doses.rows_per_draw, 1)
-        most = min(_MOST_KNOTS, size / 15 * min(doses.rows_per_draw, 2))
-        knots, counts = np.unique(doses.unheaped, return_counts=True)
-        breaks = np.empty((0, 2))
-        if len(knots) > _MOST_KNOTS or (counts < 2 * _LEAST_SHARED).any():  # else one for each dose
-            breaks = _breaks(sample, doses, partial, with_jumps, min(_MOST_BREAKS, most / 3))
-            count = round(min(1.6 * size**0.2 * (1 + len(breaks) / 4), most))
-            knots = knots if len(knots) <= count else _knots(doses.unheaped, count, size)
-        name = sample.treatment
-        basis = replace(Basis.of([(name,)], sample), knots={name: knots} if len(knots) > 2 else {})
-        return DoseSpline(basis, name, breaks, doses.heaps)
+            risk = pilot.gather(lambda block: block.y[block.r > 0]).mean()
+            size *= min(2 * min(risk, 1 - risk) * repeats, 1)
+        most = min(_MOST_KNOTS, size / 15 * min(repeats, 2))
+        counts = np.minimum(1.6 * size**0.2 * 1.5 ** np.arange(4), most).round().astype(int)
+        line = Basis.of([(name,)], sample)
+        knots = [{name: k} if len(k := _knots(doses, count, size)) > 2 else {} for count in counts]
+        splines = [DoseSpline(replace(line, knots=k), name, doses.heaps) for k in [{}, *knots]]
+
+        def part(block: Block) -> tuple[tuple[Floats, Floats, Floats], ...]:
+            weight, held = block.w * block.r, block.with_column(name, np.full(len(block), middle))
+            left, noise = (weight * (block.y - outcome.predict(each)) for each in (held, block))
+            designs = (each.design(block.afresh()) for each in splines)
+            return tuple((d.gram(weight), d.sums(left), d.gram(noise[0] ** 2)) for d in designs)
+
+        explained, ranks, chance = [], [], []
+        for gram, score, noise in pilot.sum(part):
+            axes = whitener(gram)
+            explained.append(((score @ axes) ** 2).sum())
+            ranks.append(rank(axes))
+            chance.append(repeats * np.trace(axes.T @ noise @ axes) / ranks[-1])
+        gains = np.subtract(explained, explained[0]) / max(chance[1], 1e-9 * explained[0], 1e-300)
+        best = int(np.argmax((gains - _KNOT_COST * np.array(ranks)).round(6)))
+        return replace(splines[max(best, 1)], is_bent=best > 0)
 
     def added_to(self, basis: Basis) -> Basis:
         """An outcome model's basis, with this spline in the place of any that it had."""
-        knots = {name: each for name, each in basis.knots.items() if name != self.name}
-        names = [f"{'step' if k else 'hinge'}({self.name} > {at:g})" for at, k in self.breaks]
-        names += [f"{self.name}[= {at:g}]" for at in self.heaps]
-        learned = (*basis.learned, Learned(tuple(names), self._local))
+        name, heaps = self.name, self.heaps
+        knots = {column: each for column, each in basis.knots.items() if column != name}
+        names = tuple(f"{name}[= {dose:g}]" for dose in heaps)
+        learned = (*basis.learned, Learned(names, lambda b: b.columns[name] == heaps[:, None]))
         return replace(basis, knots={**knots, **self.basis.knots}, learned=learned)
 
     def design(self, block: Block) -> Design:
@@ -126,15 +140,15 @@ class DoseSpline:
     def _whole(self) -> Basis:
         return self.added_to(self.basis)
 
-    def _local(self, block: Block) -> Floats:
-        doses = block.columns[self.name]
-        return np.vstack([_break_terms(self.breaks, doses), doses == self.heaps[:, None]])
 
-
-def _knots(ordered: Floats, count: int, size: float) -> Floats:
+def _knots(doses: Doses, count: int, size: float) -> Floats:
     """Quantiles at evenly spaced normal scores, which reach further out in a larger sample."""
     from scipy.special import ndtr, ndtri
 
+    ordered = doses.unheaped
+    distinct, rows = np.unique(ordered, return_counts=True)
+    if len(distinct) <= (_MOST_KNOTS if (rows >= 2 * _LEAST_SHARED).all() else count):
+        return distinct
     end = ndtri(np.clip(0.7 / np.sqrt(max(size, 1)), 0.002, 0.05))
     knots = np.unique(np.quantile(ordered, ndtr(np.linspace(end, -end, count))))
     # A spline is straight beyond its last knot, but at the crowded end of a skewed dose, curves
@@ -143,53 +157,3 @@ def _knots(ordered: Floats, count: int, size: float) -> Floats:
     if len(gaps) > 1 and max(gaps[0], gaps[-1]) > _SKEWED * min(gaps[0], gaps[-1]):
         return np.union1d(knots, ordered[0 if gaps[0] < gaps[-1] else -1])
     return knots
-
-
-def _break_terms(breaks: Floats, doses: Floats) -> Floats:
-    above = doses - breaks[:, :1]
-    return np.where(breaks[:, 1:], above > 0, np.maximum(above, 0))
-
-
-def _breaks(sample: Sample, doses: Doses, partial: ByRow, with_jumps: bool, most: float) -> Floats:
-    """The corners and jumps that improve on a parabola by more than the best would by chance.
-
-    The search runs on the means of narrow bins. After each new break, the others are placed anew.
-    """
-    distinct, counts = np.unique(doses.unheaped, return_counts=True)
-    rank = (np.cumsum(counts) - counts / 2) / counts.sum()
-    last = np.flatnonzero(np.diff(np.floor(rank * min(2 * round(doses.draws**0.5), _MOST_BINS))))
-    edges, heaps = (distinct[last] + distinct[last + 1]) / 2, doses.heaps
-    beyond = np.minimum(np.cumsum(counts)[last], counts.sum() - np.cumsum(counts)[last])
-    inner = edges[beyond >= max(_LEAST_SHARED, 0.02 * counts.sum())]
-    if len(inner) < 3:
-        return np.empty((0, 2))
-
-    def part(block: Block) -> Floats:
-        weight, y = block.w * block.r * ~np.isin(block.t, heaps), partial(block)
-        values = np.array([weight, weight * block.t, weight * y, (weight * y) ** 2, weight**2 * y])
-        return sums_by(edges.searchsorted(block.t), np.vstack([values, weight**2]), len(edges) + 1)
-
-    weight, t, y, y2, y1, y0 = sample.sum(part)
-    t, y, root = t / weight, y / weight, np.sqrt(weight)
-    within = max((y2 - 2 * y * y1 + y * y * y0).sum(), 1e-12 * y2.sum())
-    offered = np.array([(at, kind) for kind in range(1 + with_jumps) for at in inner])
-    terms = _break_terms(offered, t) * root
-    parabola = np.vander((t - t.mean()) / t.std(), 3).T * root
-
-    def best(beside: list[int]) -> tuple[int, float]:
-        axes = np.linalg.qr(np.vstack([parabola, terms[beside]]).T)[0]
-        new, left = terms - terms @ axes @ axes.T, y * root - y * root @ axes @ axes.T
-        gains = (new @ left) ** 2 / (np.vecdot(new, new) + 1e-9 * np.vecdot(terms, terms))
-        at = int(gains.argmax())
-        rest = left @ left - gains[at]
-        noise = (doses.rows_per_draw * within / weight.sum(), rest / max(len(t) - len(axes.T), 1))
-        return at, gains[at] / (noise[0] + noise[1] * (doses.rows_per_draw > 1) + 1e-300)
-
-    chosen: list[int] = []
-    # Twice the log of the number of candidates is what the best gains by chance (Foster and
-    # George 1994).
-    while len(chosen) < int(most) and (found := best(chosen))[1] > 2 * np.log(len(offered)):
-        chosen.append(found[0])
-        for _ in range(len(chosen) * (len(chosen) > 1)):
-            chosen = [*chosen[1:], best(chosen[1:])[0]]
-    return offered[chosen]
