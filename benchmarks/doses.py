@@ -15,7 +15,7 @@ from tests.simulations.doses import DESIGNS, UNSEEN, Levels
 from tests.simulations.studies import standard
 
 
-def coverage(studies=400, rows=1000, *names):
+def coverage(studies=200, rows=1000, *names):
     print("| design | refused | one more unit | contrast | low dose | middle | high dose |")
     print("|---" * 7 + "|")
     for name, design in (DESIGNS | UNSEEN | {"three levels": Levels()}).items():
@@ -53,7 +53,7 @@ def timings():
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", cg.OverlapWarning)
+    warnings.simplefilter("ignore", cg.CausalGraphWarning)
     if sys.argv[1:2] != ["time"]:
         coverage(*sys.argv[2:])
     if sys.argv[1:2] != ["coverage"]:

@@ -140,8 +140,8 @@ def variables_of(sample: Sample, block: Block, names: Sequence[str]) -> list[Var
             found.append(Variable(name, read, labels))
             continue
         variable = replace(Variable.of(name, read, block), labels=labels)
-        if name == sample.treatment and len(variable.shapes) > 1:  # a dose must have a slope
-            variable = replace(variable, shapes=(Shape.LINE, Shape.SQUARE, Shape.HINGE))
+        if name == sample.treatment and len(variable.shapes) > 1:  # a dose must stay smooth
+            variable = replace(variable, shapes=(Shape.LINE, Shape.SQUARE))
         found.append(replace(variable, is_arm=name == sample.treatment and bool(sample.arms)))
     return found
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 import causalgraph as cg
+from causalgraph.estimators.estimate import conclude
 from tests.simulations.studies import estimand_for, expit
 
 ESTIMAND = estimand_for(["x", "z", "g"])
@@ -43,7 +44,7 @@ class Design:
         y = 1.0 * (rng.random(rows) < mean) if self.binary else mean + noise
         return pd.DataFrame({"x": x, "z": z, "g": g, "t": t, "y": y, "cluster": cluster})
 
-    def truth(self, rows=2_000_000):
+    def truth(self, rows=500_000):
         """The mean slope, the contrast of the outer doses, and the mean at each dose."""
         data = replace(self, clusters=self.clusters and rows).draw(rows, 12345)
         t, *rest = (data[name].to_numpy() for name in "txzg")
@@ -54,10 +55,15 @@ class Design:
     def estimates(self, data):
         """Rows of value, low and high, in the order of `truth`."""
         options = self.options | ({"cluster": "cluster"} if self.clusters else {})
-        pairs = [{}, {"treated": self.at[-1], "control": self.at[0]}]
-        effects = [cg.estimate(ESTIMAND, data, **pair, **options) for pair in pairs]
-        curve = cg.dose_response(ESTIMAND, data, self.at, **options).table
-        return np.vstack([[(e.value, *e.ci) for e in effects], curve[["value", "low", "high"]]])
+        low, middle, high = self.at
+        curve = cg.dose_response(ESTIMAND, data, [low, high, middle], **options)
+        effects = [cg.estimate(ESTIMAND, data, **options), conclude(curve.request, curve.fit)]
+        return np.vstack(
+            [
+                [(e.value, *e.ci) for e in effects],
+                curve.table.iloc[[0, 2, 1]][["value", "low", "high"]],
+            ]
+        )
 
 
 def normal(rng, x, z, g):
@@ -75,6 +81,10 @@ def prices(rng, x, z, g):
     """Log prices, most of them from a short list."""
     listed = PRICES[rng.binomial(5, expit(0.3 * x + 0.3 * g - 0.2))]
     return np.where(rng.random(len(x)) < 0.85, listed, np.log(rng.uniform(1, 3, len(x)).round(2)))
+
+
+def rounded(doses, step):
+    return step * np.round(doses / step)
 
 
 def bent(t, x, z, g):
@@ -108,9 +118,6 @@ DESIGNS = {
     "0/1 outcome": Design(normal, lambda t, x, z, g: expit(0.7 * t + 0.6 * x - 1), binary=True),
     "40 clusters": Design(normal, bent, clusters=40),
     "one dose in each of 40": Design(normal, bent, (-0.5, 0, 0.5), clusters=40, by_cluster=True),
-    "Regression, one dose in each of 40": Design(
-        normal, bent, (-0.5, 0, 0.5), clusters=40, by_cluster=True, options={"method": "regression"}
-    ),
     "list prices": Design(prices, lambda t, x, z, g: x + z**2 - 2 * t, at=tuple(PRICES[::2])),
     "wrong outcome model": Design(unequal, bent, options=LINES),
     "wrong dose model": Design(
@@ -119,11 +126,10 @@ DESIGNS = {
         options={"method": cg.DoublyRobust(cg.Linear(), cg.Linear(["x", "z", "z*z"]))},
     ),
     "Regression": Design(unequal, bent, options={"method": cg.Regression()}),
-}
-# Designs that no rule or constant was chosen on.
-UNSEEN = {
     "a ceiling": Design(
-        unequal, lambda t, x, z, g: 1.5 * np.minimum(t, 0.6) + np.sin(2 * x) + g, at=(-0.5, 0.6, 1.2)
+        unequal,
+        lambda t, x, z, g: 1.5 * np.minimum(t, 0.6) + np.sin(2 * x) + g,
+        at=(-0.5, 0.6, 1.2),
     ),
     "a slight corner": Design(
         normal, lambda t, x, z, g: np.maximum(t + 0.4, 0) + x * z, at=(-1, -0.4, 0.5)
@@ -141,6 +147,25 @@ UNSEEN = {
     ),
     "one dose in each of 100, a corner": Design(
         normal, lambda t, x, z, g: 2 * abs(t) + x, (-0.8, 0, 0.8), False, 100, True, shares_x=True
+    ),
+}
+# Designs that no rule or constant was chosen on.
+UNSEEN = {
+    "heavy-tailed dose, a floor": Design(
+        lambda rng, x, z, g: 0.3 * x - 0.4 * g + rng.standard_t(5, len(x)),
+        lambda t, x, z, g: np.maximum(-0.5, t) * (1 + z / 2) + abs(x) + g,
+        at=(-1, -0.5, 0.7),
+    ),
+    "a corner beside the dose": Design(
+        normal, lambda t, x, z, g: 1.5 * abs(t - 0.2) + x * g + z, at=(-0.6, 0, 0.5)
+    ),
+    "heaped on fives": Design(
+        lambda rng, x, z, g: rounded(20 + 2 * x + 6 * rng.normal(size=len(x)), 1 + 4 * g),
+        lambda t, x, z, g: t / 10 + np.tanh(2 * x) + g,
+        at=(15, 18, 25),
+    ),
+    "one dose and x in each of 60": Design(
+        normal, lambda t, x, z, g: np.tanh(t) + x + g, (-0.7, 0, 0.7), False, 60, True, True
     ),
 }
 

@@ -24,9 +24,9 @@ from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval
 from causalgraph.inference.stacking import stacked
-from causalgraph.models.crossfit import is_learner
 from causalgraph.models.fitted import Fitted
 from causalgraph.models.fitting import in_words
+from causalgraph.models.learners import is_learner
 
 _STEEP = 3  # times the other rows' mean slope
 
@@ -105,6 +105,16 @@ class DoseFit(AdjustedFit):
         influence = stacked(self.modelled, self.parts, self.first_stages)
         own_group = np.eye(len(self.values), dtype=bool)
         return Estimates(self.values, self.modelled, influence, self.weights, own_group)
+
+    def covariance(self, gradient: Floats) -> Covariance:
+        # Two doses share rows, so their contrast rests on the difference of their weights.
+        mix = np.vstack([gradient, np.eye(len(gradient))[gradient != 0]])
+        found = replace(
+            self.estimates.led_by(0.0, gradient),
+            weights=lambda block: mix @ self.weights(block),
+            groups=np.eye(len(mix), dtype=bool),
+        )
+        return self.covariance_of(found)
 
     def compared(self) -> str:
         name, doses = self.sample.treatment, self.doses

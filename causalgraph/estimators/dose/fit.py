@@ -16,7 +16,6 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats, ones
 from causalgraph.data.sample import Sample
-from causalgraph.errors import DataError
 from causalgraph.estimators.adjustment import AdjustedFit
 from causalgraph.estimators.dose.effect import DoseFit
 from causalgraph.estimators.dose.propensity import DoseScore, DoseSupport, Positivity
@@ -24,7 +23,7 @@ from causalgraph.estimators.dose.spline import Doses, DoseSpline
 from causalgraph.estimators.partially_linear import WEIGHTED, PartiallyLinear
 from causalgraph.estimators.scores import Task
 from causalgraph.inference.stacking import FirstStage, Parts
-from causalgraph.models import Auto, Linear, Spline
+from causalgraph.models import Auto, Linear
 from causalgraph.models.basis import Learned
 from causalgraph.models.crossfit import cross_fit
 from causalgraph.models.design import Design, whitener
@@ -35,7 +34,6 @@ from causalgraph.models.glm import Glm
 from causalgraph.models.model import Frozen, Model
 from causalgraph.models.plain import Plain
 
-_LEAST_ROWS, _MANY_CLUSTERS = 10, 200
 _MOST_ADDED_VARIANCE = 3  # by a hinge, in multiples of that without it
 _STEP = 0.01  # half that of the numerical derivative, in standard deviations of the dose
 
@@ -48,12 +46,7 @@ def fit_doses(
     An empty array of doses asks for a grid of those that have support. With a `model` of the dose
     the estimate is doubly robust, and without one it is g-computation.
     """
-    if (recorded := sample.sum(lambda block: np.count_nonzero(block.r))) < _LEAST_ROWS:
-        raise DataError(
-            f"Only {recorded} rows are usable, and a dose such as {sample.treatment!r} needs "
-            f"{_LEAST_ROWS}. Add rows; or, if its numbers are codes, list it in categorical=."
-        )
-    doses, notes = Doses(sample), []
+    doses = Doses(sample)
     is_adaptive = is_flexible(outcome) and not isinstance(outcome, Frozen)
     if task.doses is None and is_adaptive and doses.is_lumpy:
         method = PartiallyLinear(Auto() if model is None else model, outcome)
@@ -61,8 +54,11 @@ def fit_doses(
     gauge = _gauge(outcome, sample) if model is None else model
     score = DoseScore.fit(sample, doses, gauge, folds, task.seed)
     positivity = Positivity(sample, doses, score)
+    notes: list[str] = []
     if task.doses is not None and not len(task.doses):
         task, notes = _on_grid(task, positivity)
+    elif task.doses is not None and not all(map(doses.holds, task.doses)):  # nothing can be fitted
+        raise positivity.support(task.doses).refusal()
 
     dosed = sample.with_treatment()
     own, spline = _fit_outcome(dosed, doses, task, outcome, score, folds)
@@ -125,8 +121,6 @@ def _fit_outcome(
     family = Logistic() if sample.is_binary else Family()
     response = Response("the outcome", family, lambda block: block.y, lambda block: block.r > 0)
     chooser = model.including(sample.treatment) if isinstance(model, Model) else Auto()
-    if chooser == Auto() and doses.rows_per_draw > 1 and doses.draws < _MANY_CLUSTERS:
-        chooser = Spline()  # a search among hinges in the dose would fit the clusters' own noise
     is_adaptive = chooser.is_flexible and not isinstance(chooser, Frozen)
     rows = sample.pilot if is_adaptive else sample
     (fit,) = fit_models(chooser, rows, [response], "outcome", score=score.mean)
@@ -146,7 +140,7 @@ def _fit_outcome(
     if folds and isinstance(model, Model) and not isinstance(model, Frozen):
         response = fit.response
         (crossed,) = cross_fit(sample, lambda rows: chooser.fit(rows, [response]), folds, task.seed)
-        fit = replace(crossed, response=response, terms=fit.basis.describe(), refit=fit.refit)  # type: ignore[assignment]
+        fit = replace(crossed, response=response, terms=fit.basis.describe(), refit=fit.refit)
     return fit, None if task.doses is None else spline
 
 
@@ -275,7 +269,7 @@ def _averaged(
             if not is_weighted:
                 return share(block) * block.r
             factor = score.weight(block) if spline else score.precision.predict(block)[0]
-            return share(block) * block.r * factor
+            return share(block) * block.r * factor  # type: ignore[no-any-return]
 
         def line(block: Block) -> Design:
             dose = score.residual(block) if is_adjusted else block.t - doses.sorted[0]
@@ -293,11 +287,11 @@ def _averaged(
     correction = regression(is_weighted=is_robust)
 
     def residual(block: Block) -> Floats:
-        """What the correction leaves, restored for the row's or its cluster's leverage (HC2)."""
+        """What the correction leaves, restored for the row's leverage (HC2)."""
         design = correction.design(block)
         left: Floats = (block.y - outcome.predict(block) - design.times(correction.coef))[0]
-        hat = design.quadratic(correction.inverse) * correction.weight(block) * doses.rows_per_draw
-        return left * outcome.inflation(block) / np.sqrt(1 - np.minimum(hat, 0.8))
+        hat = design.quadratic(correction.inverse) * correction.weight(block)
+        return left / np.sqrt(1 - hat.clip(outcome.leverage(block), 0.8))
 
     def parts(block: Block) -> Parts:
         covariate = (predicted.predict(block) - means[:, None]) * share(block)
@@ -305,10 +299,13 @@ def _averaged(
         return Parts(own, covariate)
 
     def by_outcome(block: Block, _: Parts) -> Floats:
-        return -is_corrected * correction.weights(block)[:, None]
+        return -float(is_corrected) * correction.weights(block)[:, None]
 
     def by_mean(block: Block, _: Parts) -> Floats:
-        return -correction.inverse[1, 1] * (correction.weight(block) * residual(block))[None, None]  # type: ignore[no-any-return]
+        return (
+            -float(correction.inverse[1, 1])
+            * (correction.weight(block) * residual(block))[None, None]
+        )
 
     def by_precision(block: Block, parts: Parts) -> Floats:
         return parts.residual[:, None] / score.precision.predict(block)

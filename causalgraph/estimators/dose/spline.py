@@ -13,11 +13,12 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats, Roles
 from causalgraph.data.sample import Sample
+from causalgraph.errors import DataError
 from causalgraph.models.basis import Basis, Learned
 from causalgraph.models.design import Design, rank, whitener
 from causalgraph.models.fitted import Fitted
 
-_GRID_SIZE, _MOST_KNOTS = 21, 30
+_LEAST_ROWS, _GRID_SIZE, _MOST_KNOTS = 10, 21, 30
 _KNOT_COST = 3  # of chi-squared: between AIC and BIC
 _LEAST_NEAR, _LEAST_SHARED = 5, 10  # draws near a dose, and at one that gets its own mean
 _HEAP_DENSITY = 3  # for each standard deviation, where a normal density peaks at 0.4
@@ -32,6 +33,12 @@ class Doses:
     def __init__(self, sample: Sample) -> None:
         pilot = sample.pilot
         doses = every = pilot.gather(lambda block: block.t[block.r > 0])
+        if len(doses) < _LEAST_ROWS or not np.ptp(doses):
+            raise DataError(
+                f"A dose such as {sample.treatment!r} needs {_LEAST_ROWS} usable rows that differ "
+                f"in it, and there are {len(doses):,} with {len(set(doses))} values. Add rows; or, "
+                "if its numbers are codes, list it in categorical=."
+            )
         self.draws = sample.n * len(every) / pilot.n  # in the whole sample
         if sample.treatment in sample.by_cluster:
             clusters = pilot.gather(lambda block: block.cluster[block.r > 0])
@@ -76,7 +83,8 @@ class Doses:
         """All doses if they are few, the heaps if most rows lie on them, or else an even grid."""
         grid = self.distinct
         if len(grid) > _GRID_SIZE:
-            even = np.unique(np.linspace(*np.quantile(self.sorted, [0.05, 0.95]), _GRID_SIZE))
+            low, high = np.quantile(self.sorted, [0.05, 0.95])
+            even = np.unique(np.linspace(low, high, _GRID_SIZE))
             grid = self.heaps if len(self.heaps) > 2 and self.heaped_share > 0.5 else even
         return np.array([dose for dose in grid if self.holds(dose)])
 
@@ -118,7 +126,11 @@ class DoseSpline:
             chance.append(repeats * np.trace(axes.T @ noise @ axes) / ranks[-1])
         gains = np.subtract(explained, explained[0]) / max(chance[1], 1e-9 * explained[0], 1e-300)
         best = int(np.argmax((gains - _KNOT_COST * np.array(ranks)).round(6)))
-        return replace(splines[max(best, 1)], is_bent=best > 0)
+        if not best:
+            return splines[1]
+        # With a square, the spline's straight tails leave nothing that a corner would seem to fit.
+        basis = replace(Basis.of([(name,), (name, name)], sample), knots=knots[best - 1])
+        return DoseSpline(basis, name, doses.heaps, is_bent=True)
 
     def added_to(self, basis: Basis) -> Basis:
         """An outcome model's basis, with this spline in the place of any that it had."""

@@ -1,13 +1,14 @@
 """Effects and curves of a dose, against designs with known answers."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import causalgraph as cg
-from tests.simulations.doses import DESIGNS, ESTIMAND, LINES
+from tests.simulations.doses import DESIGNS, ESTIMAND, LINES, PRICES
 from tests.simulations.studies import estimand_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.OverlapWarning")
@@ -28,6 +29,7 @@ def assert_right(found):
     assert (found[:, 1] < 0.3).all()
 
 
+@pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
 @pytest.mark.parametrize("name", DESIGNS)
 def test_estimates_are_near_the_truth(name):
     design = DESIGNS[name]
@@ -143,15 +145,56 @@ def assert_covered(data, at, response):
     assert (table["high"] - table["low"]).max() < 2
 
 
-def test_the_band_widens_at_a_corner_and_not_far_from_it():
-    def response(t):
-        return 2 * abs(t)
+@pytest.mark.parametrize("method", ["doubly_robust", "regression"])
+def test_the_band_covers_at_a_corner(method):
+    design = DESIGNS["corner at the middle"]
+    tables = [cg.dose_response(ESTIMAND, design.draw(800, s), 0, method=method) for s in range(25)]
+    table = pd.concat([each.table for each in tables])
+    assert abs(table["value"].mean()) < 0.6 * table["se"].mean()
+    assert ((table["low"] < 0) & (table["high"] > 0)).sum() >= 22
 
-    data = with_response(DATA.t, response)
-    assert_covered(data, [0], response)
-    table = cg.dose_response(ESTIMAND, data, [0, 1.2]).table
-    at_corner, away = (table["high"] - table["value"]) / table["se"]
-    assert at_corner > 3 > away
+
+def test_a_straight_curve_pays_for_no_corner():
+    straight, bent = (
+        cg.dose_response(ESTIMAND, data, 0).table["se"].item()
+        for data in (DATA, with_response(DATA.t, np.square))
+    )
+    assert straight < 0.7 * bent
+
+
+def test_a_contrast_of_doses_given_by_cluster_covers():
+    design = DESIGNS["one dose and x in each of 25"]
+    options = {"cluster": "cluster", "treated": 0.5, "control": -0.5}
+    ends = np.array([cg.estimate(ESTIMAND, design.draw(250, s), **options).ci for s in range(30)])
+    assert ((ends[:, 0] < 1) & (ends[:, 1] > 1)).sum() >= 26
+
+
+def test_list_prices_get_a_stable_partially_linear_slope():
+    data = DESIGNS["list prices"].draw(6000, 0)
+    data["y"] += 0.3 * (data.t == PRICES[1])  # a cent below the next price
+    effects = [cg.estimate(ESTIMAND, data.sample(frac=0.9, random_state=s)) for s in range(3)]
+    assert np.ptp([each.value for each in effects]) < effects[0].se * 2
+    assert effects[0].value == pytest.approx(-2, abs=0.35)
+    assert (effects[0].target, effects[0].method.name) == ("weighted", "partially_linear")
+    assert "partially linear slope" in effects[0].notes[0]
+    assert cg.refute(effects[0], [cg.checks.Subset(draws=5)])["subset"].status == "passed"
+    table = cg.dose_response(ESTIMAND, data).table
+    np.testing.assert_array_equal(table.index, PRICES)
+    truth = 1 / 3 - 2 * PRICES + 0.3 * (PRICES[1] == PRICES)
+    assert (abs(table["value"] - truth) < 3 * table["se"]).all()
+
+
+def test_counts_and_given_terms_keep_the_average_derivative():
+    assert cg.estimate(ESTIMAND, DESIGNS["counts"].draw(1000, 0)).target == "ate"
+    assert cg.estimate(ESTIMAND, DESIGNS["list prices"].draw(1000, 0), **LINES).target == "ate"
+
+
+def test_a_staircase_is_not_differentiated():
+    from sklearn.tree import DecisionTreeRegressor
+
+    stump = DecisionTreeRegressor(max_depth=2)
+    for method in (cg.DoublyRobust(stump, stump), cg.Regression(stump)):
+        assert_right(numbers(DATA, method=method))
 
 
 def test_no_dose_at_all_may_be_unlike_a_little():
@@ -161,8 +204,7 @@ def test_no_dose_at_all_may_be_unlike_a_little():
     rng = np.random.default_rng(0)
     data = with_response(rng.gamma(3, 3, len(DATA)) * rng.integers(2, size=len(DATA)), response)
     assert_covered(data, [0, 2.5, 5, 10], response)
-    with pytest.warns(cg.CausalGraphWarning, match="lowest doses"):
-        cg.estimate(ESTIMAND, data)
+    assert "heaped on 1 value of t" in cg.estimate(ESTIMAND, data).notes[0]
 
 
 def test_doses_that_double_are_told_apart_at_the_low_end():
@@ -199,6 +241,23 @@ def test_groups():
 
 
 @pytest.mark.parametrize("pair", [{}, PAIR])
+def test_groups_are_averages_of_one_fit(pair):
+    effect = cg.estimate(ESTIMAND, DATA, by="g", **pair)
+    groups = effect.groups.values()
+    assert all(each.fit.nuisance["outcome"] == effect.fit.nuisance["outcome"] for each in groups)
+    assert sum(each.n for each in groups) == effect.n
+    assert np.mean([each.value for each in groups]) == pytest.approx(effect.value, abs=effect.se)
+    assert [each.se / effect.se for each in groups] == pytest.approx([2**0.5] * 2, rel=0.2)
+
+
+def test_a_group_with_one_dose_or_few_rows_says_so_alone():
+    group = np.select([DATA.index < 5, DATA.index < 45], ["few", "fixed"], "rest")
+    data = with_response(DATA.t.where(group != "fixed", 0.5), lambda t: 2 * t).assign(group=group)
+    with pytest.warns(cg.CausalGraphWarning, match="There is no estimate"):
+        assert list(cg.estimate(ESTIMAND, data, by="group").groups) == ["rest"]
+
+
+@pytest.mark.parametrize("pair", [{}, PAIR])
 def test_what_an_effect_offers(pair):
     effect = cg.estimate(ESTIMAND, DATA, **pair)
     assert effect.method.solve(effect.sample, effect.fit.task).contrast("difference")[
@@ -232,14 +291,15 @@ def test_the_default_curve_leaves_out_unsupported_doses():
 @pytest.mark.parametrize(
     "doses, at, words",
     [
-        (DATA.t, 9, "Too few rows have t near 9"),
-        (DATA.t + 10 * np.sign(DATA.t), 0, "Too few rows"),
-        (DATA.t.clip(0), -0.05, "Too few rows"),
+        (DATA.t, 9, "too few rows have t near 9"),
+        (DATA.t, -1e200, "too few rows"),
+        (DATA.t + 10 * np.sign(DATA.t), 0, "too few rows"),
+        (DATA.t.clip(0), -0.05, "too few rows"),
         (DATA.t + 6 * DATA.g, 0, "depends most on g"),
         (2 * DATA.x + DATA.z, None, "decided by x"),
         (np.floor(2 * DATA.x), None, "decided by x"),
         (np.sin(4 * DATA.x), None, "decided by x"),
-        (DATA.t * DATA.g, None, "depends most on g"),
+        (DATA.t.round() * DATA.g, None, "depends most on g"),
         (DATA.t.abs() * (DATA.z > 0), 1, "depends most on z"),
     ],
 )
@@ -248,10 +308,26 @@ def test_doses_without_support(method, doses, at, words):
         DATA.assign(t=doses),
         {} if at is None else {"treated": at, "control": doses.median()},
     )
-    with pytest.raises(cg.OverlapError, match=words):
+    with pytest.raises(cg.OverlapError, match=words) as refusal:
         cg.estimate(ESTIMAND, data, method, **pair)
-    with pytest.raises(cg.OverlapError):
+    follow(str(refusal.value), data, method)
+    with pytest.raises(cg.OverlapError) as refusal:
         cg.dose_response(ESTIMAND, data, at, method=method)
+    follow(str(refusal.value), data, method)
+
+
+def follow(advice, data, method):
+    """Do what a refusal says, which must not be refused in turn."""
+    if "such as" in advice:
+        doses = [float(each) for each in re.findall(r"-?\d+\.\d+", advice.split("such as")[1])]
+        cg.estimate(ESTIMAND, data, method, treated=doses[-1], control=doses[0])
+        assert len(cg.dose_response(ESTIMAND, data, doses, method=method).table) == len(doses)
+    elif "PartiallyLinear()" in advice:
+        cg.estimate(ESTIMAND, data, cg.PartiallyLinear())
+    elif "name no doses" in advice:
+        cg.estimate(ESTIMAND, data, method)
+    else:
+        assert "decided by" in advice
 
 
 @pytest.mark.parametrize(
