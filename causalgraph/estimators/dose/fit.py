@@ -262,14 +262,14 @@ def _averaged(
     size = positivity.sample.sum(lambda block: block.w.sum())
 
     def share(block: Block) -> Floats:
-        return block.w / size if rows is None else block.w / size * rows(block)
+        return block.w / size if rows is None else block.w / size * rows(block)  # type: ignore[no-any-return]
 
     def regression(*, is_weighted: bool, is_adjusted: bool = True) -> _Regression:
         def weight(block: Block) -> Floats:
             if not is_weighted:
                 return share(block) * block.r
             factor = score.weight(block) if spline else score.precision.predict(block)[0]
-            return share(block) * block.r * factor  # type: ignore[no-any-return]
+            return share(block) * block.r * factor
 
         def line(block: Block) -> Design:
             dose = score.residual(block) if is_adjusted else block.t - doses.sorted[0]
@@ -291,7 +291,7 @@ def _averaged(
         design = correction.design(block)
         left: Floats = (block.y - outcome.predict(block) - design.times(correction.coef))[0]
         hat = design.quadratic(correction.inverse) * correction.weight(block)
-        return left / np.sqrt(1 - hat.clip(outcome.leverage(block), 0.8))
+        return left / np.sqrt(1 - hat.clip(outcome.leverage(block), 0.8))  # type: ignore[no-any-return]
 
     def parts(block: Block) -> Parts:
         covariate = (predicted.predict(block) - means[:, None]) * share(block)

@@ -33,10 +33,10 @@ class Doses:
     def __init__(self, sample: Sample) -> None:
         pilot = sample.pilot
         doses = every = pilot.gather(lambda block: block.t[block.r > 0])
-        if len(doses) < _LEAST_ROWS or not np.ptp(doses):
+        if len(every) < _LEAST_ROWS or not np.ptp(doses):
             raise DataError(
                 f"A dose such as {sample.treatment!r} needs {_LEAST_ROWS} usable rows that differ "
-                f"in it, and there are {len(doses):,} with {len(set(doses))} values. Add rows; or, "
+                f"in it, and there are {len(every):,} with {len(set(doses))} values. Add rows; or, "
                 "if its numbers are codes, list it in categorical=."
             )
         self.draws = sample.n * len(every) / pilot.n  # in the whole sample
