@@ -145,10 +145,15 @@ def identify(as_json: bool, **options: Any) -> None:
 @_data
 @click.option("-m", "--method", metavar="NAME", help="Such as weighting or matching.")
 @click.option("--target", metavar="NAME", help="Whom the effect is about: ate, att, atc or ato.")
-@click.option("--scale", type=click.Choice(["difference", "ratio", "odds_ratio"]))
+@click.option(
+    "--scale", type=click.Choice(["difference", "ratio", "odds_ratio", "rmst", "hazard_ratio"])
+)
 @click.option("--treated", metavar="LEVEL", help="The treated level, if it is not plain.")
 @click.option("--control", metavar="LEVEL", help="The level that it is compared with.")
 @click.option("--event", metavar="LEVEL", help="The outcome's level that counts as the event.")
+@click.option("--duration", metavar="COLUMN", help="Follow-up time, for the time to an event.")
+@click.option("--horizon", type=float, help="The time by which the risk is taken.")
+@click.option("--censored", metavar="LEVEL", help="The outcome's level for still at risk.")
 @click.option("--categorical", multiple=True, metavar="COLUMN", help="Holds codes. Repeatable.")
 @click.option("--amounts", multiple=True, metavar="COLUMN", help="Holds amounts. Repeatable.")
 @click.option(

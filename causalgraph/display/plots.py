@@ -21,6 +21,7 @@ _MOST_TERMS = 50
 _MOST_TICKS = 5
 _LEAST_FOR_A_LINE = 5
 _BINS = 20
+_MOST_STEPS = 600
 
 
 def balance(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -60,8 +61,8 @@ def forest(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     if len(scales) > 1:
         raise MethodError(f"Effects on the scales {scales} cannot share an axis. Plot each apart.")
     ax, rows = _listed(ax, table.index)
-    ax.axvline(0 if scales[0] == "difference" else 1, color=MUTED, linewidth=0.8)
-    if scales[0] != "difference":
+    ax.axvline(int(is_ratio := scales[0].endswith("ratio")), color=MUTED, linewidth=0.8)
+    if is_ratio:
         ax.set_xscale("log")
         ax.xaxis.set_major_formatter("{x:g}")
         ax.xaxis.set_minor_formatter(
@@ -111,6 +112,24 @@ def curve(table: pd.DataFrame, outcome: str, is_dose: bool, ax: Axes | None = No
         names = [label(level, 16) for level in table.index]
         ax.set_xticks(places, names, rotation=90 * (len(table) > 6))
     ax.set(xlabel=label(table.index.name, 70), ylabel=label(f"Mean {outcome} if everyone got it"))
+    return ax
+
+
+def risk_curves(
+    table: pd.DataFrame, treatment: str, names: tuple[str, str], ax: Axes | None = None
+) -> Axes:
+    """Each `arm`'s `risk` by `time` as steps, in a band from `low` to `high`; the control first."""
+    ax = axes(ax)
+    for (arm, own), colour in zip(
+        table.groupby("arm", sort=False), (CONTROL, TREATED), strict=True
+    ):
+        shown = own.iloc[np.unique(np.linspace(0, len(own) - 1, _MOST_STEPS).round().astype(int))]
+        time, risk, low, high = shown[["time", "risk", "low", "high"]].to_numpy().T
+        ax.fill_between(time, low, high, step="post", color=colour, alpha=0.2, linewidth=0)
+        ax.step(time, risk, where="post", color=colour, label=" " + label(f"{treatment} = {arm}"))
+    ax.yaxis.set_major_formatter(lambda risk, _: f"{100 * risk:.6g}%")
+    ax.set(xlabel=label(names[0], 70), ylabel=label(names[1]), xlim=(0, None), ylim=(0, None))
+    ax.legend(loc="upper left", frameon=False, reverse=True)
     return ax
 
 

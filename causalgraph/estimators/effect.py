@@ -70,6 +70,14 @@ class Effect(Printable, Result):
         @property
         def strata(self) -> pd.DataFrame | None: ...
         @property
+        def horizon(self) -> float: ...
+        @property
+        def curves(self) -> pd.DataFrame: ...
+        @property
+        def arms(self) -> pd.DataFrame: ...
+        @property
+        def unadjusted(self) -> Interval: ...
+        @property
         def first_stage_f(self) -> float | None: ...
         @property
         def effective_f(self) -> float: ...
@@ -180,7 +188,7 @@ class Effect(Printable, Result):
 
     @property
     def scale(self) -> str:
-        """Whether `value` is a "difference", a "ratio" or an "odds_ratio"."""
+        """The kind of `value`: "difference", "ratio", "odds_ratio", "rmst" or "hazard_ratio"."""
         return self.request.options.scale
 
     @property
@@ -201,7 +209,7 @@ class Effect(Printable, Result):
         return self.method.describe()
 
     def sections(self) -> list[str | pd.DataFrame]:
-        se = "standard error" if self.scale == "difference" else "standard error of the logarithm"
+        se = "standard error" + " of the logarithm" * self.request.options.is_ratio
         parts: list[str | pd.DataFrame] = [
             self.sentence(),
             f"  {type(self.method).__name__}, target {self.target}: {se} {number(self.se)}, "
@@ -286,7 +294,7 @@ def effect_table(effects: Mapping[Any, Effect]) -> EffectTable:
     columns = ["value", "se", "low", "high", "p_value", "target", "scale", "n", "n_dropped"]
     levels = " or ".join(dict.fromkeys(f"{100 * each.level:g}%" for each in effects.values()))
     caption = f"low and high bound the {levels} interval."
-    if any(each.scale != "difference" for each in effects.values()):
+    if any(each.request.options.is_ratio for each in effects.values()):
         caption += " A ratio's se is that of its logarithm."
     if len({(each.target, each.n) for each in effects.values()}) > 1:
         caption += " The rows are not all about the same population: see each effect's .population."

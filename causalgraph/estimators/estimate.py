@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,9 @@ def estimate(
     treated: Any = None,
     control: Any = None,
     event: Any = None,
+    duration: str | None = None,
+    horizon: float | timedelta | None = None,
+    censored: Any = None,
     categorical: Sequence[str] = (),
     amounts: Sequence[str] = (),
     missing_codes: Mapping[str, Sequence[Any]] | None = None,
@@ -59,6 +63,10 @@ def estimate(
     is real. `missing_codes` gives each column's codes for a missing value, and `missing` is
     "error", "drop" or "weight". `weights`, `cluster` and `by` name columns of sampling weights,
     cluster labels and subgroups; `cluster` may list two, for two-way clustering.
+
+    `duration` names a column of follow-up time. The outcome then says how follow-up ended:
+    `event`, `censored`, or else a competing event. The effect is on the risk by `horizon`, and
+    `scale` may also be "rmst" or "hazard_ratio".
 
     >>> data = pd.DataFrame(
     ...     {"x": [1, 1, 1, 2, 2, 2], "t": [1, 0, 0, 1, 0, 0], "y": [5, 1, 3, 9, 4, 6]}

@@ -79,5 +79,8 @@ def method_for(strategy: str, method: Method | str | None) -> Method:
 
 
 def analysis_for(request: Request) -> Analysis:
-    """What prepares and fits a request: its method, unless the estimand wraps that."""
+    """What prepares and fits a request: its method, unless a duration or the estimand wraps it."""
+    if request.options.duration is not None:
+        survival = import_module("causalgraph.estimators.survival.analysis")
+        return survival.TimeToEvent.of(request)  # type: ignore[no-any-return]
     return getattr(request.estimand, "analysis", request.method)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from datetime import timedelta
 from numbers import Real
 from typing import Any, Literal, get_args
 
 import numpy as np
+import pandas as pd
 
 from causalgraph.data.block import Floats
 from causalgraph.data.prepare import Reading
 from causalgraph.errors import DataError, MethodError, require_choice, require_whole
 
 TargetName = Literal["ate", "att", "atc", "ato", "weighted", "late", "local"]
-Scale = Literal["difference", "ratio", "odds_ratio"]
+Scale = Literal["difference", "ratio", "odds_ratio", "rmst", "hazard_ratio"]
 Missing = Literal["error", "drop", "weight"]
 
 
@@ -27,6 +29,9 @@ class Options(Reading):
     by: str | None = None
     level: float = 0.95
     seed: int = 0
+    duration: str | None = None
+    horizon: float | timedelta | None = None
+    censored: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -35,12 +40,31 @@ class Options(Reading):
         require_whole("seed", self.seed, 0)
         if not (isinstance(self.level, Real) and 0 < self.level < 1):
             raise MethodError(f"level must lie between 0 and 1, as 0.95 does, not {self.level!r}.")
-        for name in ("weights", "cluster", "by"):
+        for name in ("weights", "cluster", "by", "duration"):
             if not isinstance(column := getattr(self, name), str | None):
                 raise MethodError(
                     f"{name} must be the name of a column, not a {type(column).__name__}. "
                     "Put the values in the data first."
                 )
+        self._require_horizon()
+
+    def _require_horizon(self) -> None:
+        if self.duration is None:
+            given = [name for name in ("horizon", "censored") if getattr(self, name) is not None]
+            if given := given + ["scale"] * (self.scale in ("rmst", "hazard_ratio")):
+                raise MethodError(
+                    f"{given[0]}={getattr(self, given[0])!r} is for the time to an event. Name the "
+                    "column of follow-up time with duration=."
+                )
+            return
+        if isinstance(self.horizon, np.timedelta64):  # which would pass for a whole number
+            object.__setattr__(self, "horizon", pd.Timedelta(self.horizon))
+        time = self.horizon.total_seconds() if isinstance(self.horizon, timedelta) else self.horizon
+        if isinstance(time, bool) or not (isinstance(time, Real) and 0 < float(time) < np.inf):
+            raise MethodError(
+                "duration= needs horizon=, the time by which the risk is taken: a number above 0 "
+                f"in the unit of {self.duration!r}, not {self.horizon!r}."
+            )
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Options:

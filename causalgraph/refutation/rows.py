@@ -51,7 +51,8 @@ def treated_clusters(sample: Sample) -> int:
 def fetch(request: Request, sample: Sample, optional: Iterable[str]) -> pd.DataFrame:
     """The sample's rows of the study's own columns, and of the `optional` ones that exist."""
     weights, clusters = request.options.weights, request.options.clusters
-    needed = dict.fromkeys(filter(None, [*request.estimand.columns, weights, *clusters]))
+    named = [*request.estimand.columns, request.options.duration, weights, *clusters]
+    needed = dict.fromkeys(filter(None, named))
     table = request.source.table(list(needed), sorted(optional), clusters)
     return table.fetch(np.sort(positions(sample)))
 

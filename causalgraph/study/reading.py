@@ -33,6 +33,7 @@ _SLIP = re.compile(r"""[^#"']*("[^"\\]*\\|[\u00a0\u200b\u2018-\u201e])""")
 _LEVEL = str | float | bool
 _KEYWORDS = keys_of(Options, "second_cluster") | {"cluster": str | list[str]}
 _KEYWORDS |= {"treated": _LEVEL, "control": _LEVEL, "event": _LEVEL}
+_KEYWORDS |= {"censored": _LEVEL, "horizon": float}
 _KEYWORDS |= {"missing_codes": dict[str, list[_LEVEL] | _LEVEL]}
 _IDENTIFYING = {"adjust": str | list[str], "strategy": str}
 _OF_GRAPH = {"graph": str, "treatment": str, "outcome": str, "latent": list[str], **_IDENTIFYING}

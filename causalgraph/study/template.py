@@ -78,6 +78,8 @@ _SENSITIVITY = """
 _OTHERS = """\
 # target = "att"       # "ate" is about everyone, "att" the treated, "atc" the untreated
 # scale = "ratio"      # "difference", "ratio" or "odds_ratio"
+# duration = "column"  # follow-up time, if the outcome is an event that can be censored
+# horizon = 365        # the time by which its risk is taken
 
 # [[estimate]]
 # method = "weighting"

@@ -145,7 +145,7 @@ def _gap(own: _Estimate, other: _Estimate) -> dict[str, float]:
     """Hausman's contrast of two estimates from the same rows, by their influence functions."""
     gaps, first, second = other.influence - own.influence, own.effect, other.effect
     chance, df = standard_error(second.fit.sample, lambda block: gaps[block.row])
-    is_ratio = first.scale != "difference"
+    is_ratio = first.request.options.is_ratio
     gap = np.log(second.value / first.value) if is_ratio else second.value - first.value
     # The gap between nearly equal estimates is mostly of second order, which influences leave out.
     se = np.hypot(chance, first.se / 5 + 1e-9 * abs(first.value))
@@ -266,7 +266,8 @@ def _effect_on(effect: Any, estimand: object) -> Any:
 
 def _answer(effect: Any, estimand: Any) -> Any:
     """The default estimator's answer, unless only the effect's own method can keep its rows."""
-    request = effect.request.with_options(scale="difference", missing="drop", by=None, event=None)
+    unset = dict.fromkeys(["by", "event", "duration", "horizon", "censored"])
+    request = effect.request.with_options(scale="difference", missing="drop", **unset)
     request = replace(request, estimand=estimand, source=request.subgroup or request.source)
     trim, method = getattr(effect.method, "trim", None), DoublyRobust()
     is_adjusted = offers(effect, "fit.frozen", "fit.restrictions")

@@ -63,7 +63,7 @@ class Refitter:
     def tolerance(self) -> float:
         """A gap between refits that rounding and convergence alone can leave."""
         y = self.block.y
-        size = np.ptp(y) + 1e-4 * np.abs(y).max() if self.effect.scale == "difference" else 1
+        size = 1 if self.effect.request.options.is_ratio else np.ptp(y) + 1e-4 * np.abs(y).max()
         return float(1e-8 * size) or 1e-8
 
     def changed(self, **fields: Any) -> Sample:
@@ -100,7 +100,7 @@ class Refitter:
 
     def on_scale(self, value: float) -> float:
         """The result of a refit on the effect's own scale."""
-        return float(value if self.effect.scale == "difference" else np.exp(value))
+        return float(np.exp(value) if self.effect.request.options.is_ratio else value)
 
     def draws(self, values: Floats, expected: float, label: str) -> Draws:
         """The refits as a verdict holds them."""

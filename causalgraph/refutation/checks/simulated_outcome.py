@@ -14,7 +14,7 @@ from causalgraph.display.text import number
 from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.inference.covariance import standard_error
 from causalgraph.inference.estimates import contrast
-from causalgraph.refutation.check import Trial, p_beyond
+from causalgraph.refutation.check import Trial, offers, p_beyond
 from causalgraph.refutation.checks.refits import Refitter, Refitting
 from causalgraph.refutation.rows import (
     MOST_ROWS,
@@ -43,7 +43,8 @@ class SimulatedOutcome(Refitting):
     most_rows: ClassVar[int] = MOST_ROWS
 
     def applies(self, effect: Any) -> bool:
-        return super().applies(effect) and effect.target in DoublyRobust.targets
+        is_known = effect.target in DoublyRobust.targets and not offers(effect, "horizon")
+        return super().applies(effect) and is_known
 
     def test(self, refitter: Refitter, trial: Trial) -> Verdict:
         effect, task = refitter.effect, refitter.effect.fit.task

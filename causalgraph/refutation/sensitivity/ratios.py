@@ -63,7 +63,7 @@ def _deviation(sample: Sample) -> float:
 
 def gamma(effect: Any) -> tuple[float | None, list[str]]:
     """Gamma if the effect has pairs, and what there is to say of it."""
-    if "pairs" not in getattr(effect.fit, "tables", ()):
+    if "pairs" not in getattr(effect.fit, "tables", ()) or effect.request.options.duration:
         return None, []
     if effect.sample.is_clustered or effect.sample.is_weighted or effect.sample.has_gaps:
         return None, ["There is no gamma: its test needs independent pairs of equal weight."]

@@ -164,6 +164,7 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
             "test their design."
         )
     sample, has_bound = effect.fit.given, offers(effect, "fit.task", "means")  # type: ignore[attr-defined]
+    has_bound &= not offers(effect, "horizon")  # a censored outcome has no residual variance
     named = () if benchmark is None else as_names(benchmark, "benchmark")
     if named and not has_bound:
         raise MethodError(

@@ -1,0 +1,168 @@
+"""Reading follow-up: how long each row was watched, and how that ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from causalgraph.data.block import Block, Ints, Roles
+from causalgraph.data.prepare import prepare
+from causalgraph.data.questions import about_codes, refuse_open
+from causalgraph.data.sample import Sample
+from causalgraph.data.schema import Tally, survey
+from causalgraph.data.table import streamed_error
+from causalgraph.data.treatment import Levels
+from causalgraph.errors import DataError, MethodError, listing
+from causalgraph.estimators.method import Request
+from causalgraph.io.text import binary_words
+
+TIME, STATUS = "(time)", "(status)"
+CENSORED, EVENT, COMPETING = range(3)
+_MOST_LEVELS = 30
+_DAY = timedelta(days=1)
+
+
+@dataclass(frozen=True, eq=False)
+class FollowUp(Sample):
+    """A sample with the columns `TIME` and `STATUS`, in which nothing happens after the horizon.
+
+    Its outcome is whether the event was seen by the horizon.
+    """
+
+    horizon: float = np.inf
+    event: str = ""  # in words
+
+    def ranks(self, seed: int, needed_by: str) -> Ints:
+        # They follow the follow-up, so that every pseudo-outcome gets the same matches and folds.
+        def history(block: Block) -> Block:
+            return block.changed(
+                y=block.columns[TIME] / self.horizon + np.pi * block.columns[STATUS]
+            )
+
+        return Sample.ranks(self.map(history), seed, needed_by)
+
+
+def read_follow_up(request: Request, numbers: list[str]) -> FollowUp:
+    """The checked rows of a request with a `duration`. The columns in `numbers` ride along."""
+    estimand, options = request.estimand, request.options
+    outcome, duration = estimand.outcome, str(options.duration)
+    if duration in (*estimand.columns, options.by):
+        raise MethodError(
+            f"duration={duration!r} is the follow-up time, so it cannot also be the treatment, the "
+            "outcome, a covariate or by=. The outcome is the column that says how follow-up ended, "
+            "such as 1 for death and 0 for censored; keep the time out of the graph."
+        )
+    # A subgroup may lack a level, and the rest must still mean the same.
+    source = request.subgroup.source if request.subgroup else request.source
+    table = source.table([outcome, duration])
+    if table.frame is None:
+        raise streamed_error("A time-to-event outcome")
+    tallies = survey(table, [outcome, duration], {outcome})[2]
+    horizon, in_unit = _horizon(request, tallies[duration])
+    coded = about_codes(duration, tallies[duration], table.info[duration].labels, True)
+    if coded and duration not in options.amounts and coded.codes != (horizon * in_unit,):
+        refuse_open([coded])
+    if (least := tallies[duration].extremes.values.min(initial=0)) < 0:
+        raise DataError(
+            f"The durations in {duration!r} go down to {least / in_unit:g}, and none can be "
+            "negative. Correct them, or make them missing and pass missing='drop'."
+        )
+    levels = Levels(outcome, tallies[outcome], table.info[outcome], True, False)
+    status, event, note = _statuses(levels, options.event, options.censored)
+    sample = prepare(
+        request.source,
+        replace(options, categorical=(*options.categorical, outcome)),
+        estimand.treatment,
+        None,
+        estimand.adjustment,
+        carried=[outcome],
+        numbers=[duration, *numbers],
+    )
+    codes = np.array([status[level] for level in sample.levels[outcome]])
+
+    def followed(block: Block) -> Block:
+        time = block.columns[duration] / in_unit
+        time = np.where(np.isclose(time, horizon, 2e-7, 0), horizon, time)  # float32's rounding
+        ended = np.where(time > horizon, CENSORED, codes[block.columns[outcome]])
+        added = {TIME: np.minimum(time, horizon), STATUS: ended, outcome: 1.0 * (ended == EVENT)}
+        return replace(block, columns={**block.columns, **added}, roles=Roles(*roles))
+
+    roles = estimand.treatment, outcome
+    sample = replace(
+        sample.map(followed),
+        outcome=outcome,
+        is_binary=True,
+        levels={name: each for name, each in sample.levels.items() if name != outcome},
+        centres={**sample.centres, outcome: 0.0},
+        notes=(*sample.notes, *[note] * bool(note)),
+        units={**sample.units, duration: "days"} if in_unit > 1 else sample.units,
+    )
+    own = {each.name: getattr(sample, each.name) for each in fields(sample)}
+    return FollowUp(**own, horizon=horizon, event=event)
+
+
+def _horizon(request: Request, durations: Tally) -> tuple[float, float]:
+    """The horizon, and how many of the column's numbers make one of its units."""
+    name, horizon = request.options.duration, request.options.horizon
+    if durations.kind == "M":
+        raise DataError(
+            f"duration={name!r} holds dates, and must be the length of follow-up. Subtract each "
+            "row's start from its end first."
+        )
+    if isinstance(horizon, timedelta) and durations.kind != "m":
+        raise DataError(
+            f"The durations in {name!r} are plain numbers, so give horizon= as a number in the "
+            "same unit."
+        )
+    horizon = horizon / _DAY if isinstance(horizon, timedelta) else horizon
+    return float(horizon or 0), _DAY.total_seconds() if durations.kind == "m" else 1.0
+
+
+def _statuses(levels: Levels, event: Any, censored: Any) -> tuple[dict[Any, int], str, str]:
+    """The status that each level of the outcome stands for; the event in words; and a note."""
+    name, values = levels.name, levels.values
+    if not values or len(values) > _MOST_LEVELS:
+        raise DataError(
+            f"With duration=, the outcome says how follow-up ended, such as 1 for death and 0 for "
+            f"censored, and {name!r} has {'too many' if levels.tally.numbers else 'no usable'} "
+            "levels for that. Name such a column as the outcome."
+        )
+    zero, one = levels.find(0), levels.find(1)
+    is_indicator = {*values} <= {zero, one} or bool(binary_words(values))
+    if is_given := censored is not None:  # 0 may be absent, and then says that nobody is censored
+        censored = zero if censored in (0, "0") else levels.require(censored, "outcome")
+    rest = [value for value in values if value != censored]
+    if event is not None:
+        event = levels.require(event, "outcome")
+    elif is_given and len(rest) == 1:
+        event = rest[0]
+    elif is_indicator and not is_given:
+        event = one
+    else:
+        raise DataError(
+            f"The outcome {name!r} has the levels {levels}. Which is the event? Say so with, for "
+            f"example, event={values[-1]!r}."
+        )
+    rest = [value for value in values if value != event]
+    if not is_given and rest:
+        censored = rest[0] if len(values) <= 2 else zero
+    if rest and not is_given and censored is None:
+        raise DataError(
+            f"The outcome {name!r} has the levels {levels}. Which means that a row was still at "
+            f"risk when last seen? Say so with, for example, censored={rest[0]!r}, or censored=0 "
+            "if none does. The other levels are then competing events."
+        )
+    if event is not None and event == censored:
+        raise DataError(f"event= and censored= are both {event!r}. Name two of {levels}.")
+    status = dict.fromkeys(values, COMPETING) | {censored: CENSORED, event: EVENT}
+    competing = [repr(value) for value in values if status[value] == COMPETING]
+    if is_indicator and event == one and not competing:
+        return status, name, ""
+    note = f"The event is {name} = {event}"
+    note += "." if censored is None else f", and {censored!r} is censored."
+    note += f" Competing events: {listing(competing)}." * bool(competing)
+    is_word = levels.tally.word and not is_indicator
+    return status, str(event) if is_word else f"{name} = {event}", note
