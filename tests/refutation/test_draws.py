@@ -118,7 +118,8 @@ def test_equal_draws_have_a_defined_verdict(value):
 
 def test_draws_that_cannot_be_fitted_are_counted():
     data = pd.DataFrame({"x": [1, 1, 1, 2, 2, 2], "t": [1, 0, 0, 1, 0, 0], "y": [5, 1, 3, 9, 4, 6]})
-    verdicts = cg.refute(cg.estimate(estimand_for(["x"]), data, cg.Conditioning()))
+    checks = [cg.checks.PlaceboTreatment(20), cg.checks.RandomCommonCause(20)]
+    verdicts = cg.refute(cg.estimate(estimand_for(["x"]), data, cg.Conditioning()), checks)
     assert "more could not be fitted" in verdicts["placebo_treatment"].message
     assert verdicts["random_common_cause"].status == "inconclusive"
 
