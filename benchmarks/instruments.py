@@ -1,10 +1,11 @@
 """Instruments and the front door: coverage, the checks' error rates, and speed.
 
-python -m benchmarks.instruments [threshold] [coverage] [frontdoor] [checks] [bends] [speed]
+python -m benchmarks.instruments [threshold] [coverage] [flexible] [frontdoor] [checks] [speed] ...
 """
 
 import sys
 import warnings
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -17,7 +18,10 @@ from tests.simulations.instruments import (
     conditional_study,
     frontdoor_study,
     instrument_study,
+    offer_study,
 )
+
+LINEAR = cg.TwoStage(cg.Linear())
 
 
 def table(header, rows):
@@ -74,7 +78,7 @@ def coverage(draws=1000):
     def row(name, design):
         rng, cluster = np.random.default_rng(1), "g" if "clusters" in design else None
         studies = (instrument_study(rng, **design) for _ in range(draws))
-        found = [cg.estimate(estimand, data, cluster=cluster) for data, estimand in studies]
+        found = [cg.estimate(estimand, data, LINEAR, cluster=cluster) for data, estimand in studies]
         usual = [(e.value - 1.96 * e.se, e.value + 1.96 * e.se) for e in found]
         unbounded = f"{np.mean([np.isinf(e.ci).any() for e in found]):.0%}"
         in_set = np.mean([any(a <= EFFECT <= b for a, b in e.confidence_set) for e in found])
@@ -83,6 +87,32 @@ def coverage(draws=1000):
 
     header = ["design", "usual interval", "`ci`", "`confidence_set`", "unbounded"]
     table(header, (row(*each) for each in designs.items()))
+
+
+def flexible(draws=300):
+    """Coverage of the default and of straight lines, where the covariates bend."""
+
+    def bent(bend):
+        return lambda rng: (*conditional_study(rng, bend), EFFECT)
+
+    designs = {
+        "number instrument, 0.3 x²": bent(lambda x, w: 0.3 * x**2),
+        "number instrument, a wave and a product": bent(lambda x, w: np.sin(2 * x) + 0.3 * x * w),
+        "0/1 offer": offer_study,
+        "0/1 offer, one-sided, 600 rows": partial(offer_study, rows=600, one_sided=True),
+        "0/1 offer, weak": partial(offer_study, uptake=0.12),
+        "0/1 offer, 30 clusters": partial(offer_study, clusters=30),
+    }
+
+    def row(name, study):
+        rng, cluster, hits = np.random.default_rng(5), "g" if "clusters" in name else None, []
+        for _ in range(draws):
+            data, estimand, truth = study(rng)
+            found = [cg.estimate(estimand, data, m, cluster=cluster) for m in (None, LINEAR)]
+            hits.append([each.ci[0] <= truth <= each.ci[1] for each in found])
+        return name, *(f"{share:.1%}" for share in np.mean(hits, axis=0))
+
+    table(["design", "Auto", "Linear"], (row(*each) for each in designs.items()))
 
 
 def frontdoor(draws=500):
@@ -122,7 +152,7 @@ def bends(draws=500):
     def row(name, bend):
         rng, check = np.random.default_rng(4), cg.checks.StraightCovariates()
         studies = (conditional_study(rng, bend) for _ in range(draws))
-        found = [cg.estimate(estimand, data) for data, estimand in studies]
+        found = [cg.estimate(estimand, data, LINEAR) for data, estimand in studies]
         failed = np.mean([check.run(e, Trial(0, 0.05)).status == "failed" for e in found])
         return name, covered([e.ci for e in found], EFFECT), f"{failed:.1%}"
 
@@ -147,7 +177,7 @@ def checks(draws=500):
         rng, cluster, failed = np.random.default_rng(3), "g" if "clusters" in design else None, []
         for _ in range(draws):
             data, estimand = instrument_study(rng, rows=2000, **design)
-            effect = cg.estimate(estimand, data, cluster=cluster)
+            effect = cg.estimate(estimand, data, LINEAR, cluster=cluster)
             failed.append([c.run(effect, Trial(0, 0.05)).status == "failed" for c in tried])
         return name, *(f"{share:.1%}" for share in np.mean(failed, axis=0))
 
@@ -182,8 +212,9 @@ def speed():
         rng = np.random.default_rng(4)
         data, estimand = instrument_study(rng, rows, rows / 100, count=2, covariates=12)
         data["g"] = rng.integers(200, size=rows)
-        ours, effect = timed(lambda: cg.estimate(estimand, data, cluster=cluster))
-        cells = [f"{rows:,}" + ", clustered" * bool(cluster), f"{ours:.4f}"]
+        ours, effect = timed(lambda: cg.estimate(estimand, data, LINEAR, cluster=cluster))
+        default, _ = timed(lambda: cg.estimate(estimand, data, cluster=cluster))
+        cells = [f"{rows:,}" + ", clustered" * bool(cluster), f"{default:.3f}", f"{ours:.4f}"]
         for peer in peers.values():
             theirs, found = timed(lambda peer=peer: peer(data, estimand, cluster))
             np.testing.assert_allclose(found, (effect.value, effect.se), rtol=1e-5)
@@ -191,7 +222,7 @@ def speed():
         return cells
 
     sizes = [(rows, cluster) for rows in (3000, 1_000_000) for cluster in (None, "g")]
-    table(["rows", "TwoStage", *peers], (row(*each) for each in sizes))
+    table(["rows", "Auto", "Linear", *peers], (row(*each) for each in sizes))
 
     def door(kind, rows):
         data, estimand, _ = frontdoor_study(np.random.default_rng(4), kind, rows)
@@ -211,4 +242,4 @@ def main(*parts):
 
 
 if __name__ == "__main__":
-    main(threshold, coverage, frontdoor, checks, bends, speed)
+    main(threshold, coverage, flexible, frontdoor, checks, bends, speed)

@@ -271,6 +271,8 @@ def refuse_gaps(tallies: Mapping[str, Tally], allowed: Collection[str], way_out:
 
 def in_order(levels: Collection[Any]) -> tuple[Any, ...]:
     """Levels sorted: numbers by size, then the rest as text."""
+    if (kinds := {*map(type, levels)}) <= {int, float} or kinds == {str}:
+        return tuple(sorted(levels))
     return tuple(
         sorted(levels, key=lambda v: (0, v, "") if isinstance(v, Real) else (1, 0, str(v)))
     )

@@ -13,6 +13,8 @@ from causalgraph.data.block import Floats, Ints
 
 T = TypeVar("T")
 
+_LOOSE_VALUES = 1 << 18  # fewer are not worth a merge
+
 
 def total(parts: Iterable[T | None]) -> T | None:
     """Add the parts: tuples item by item, anything else with `+`. None stands for nothing.
@@ -46,13 +48,13 @@ class Keyed:
 
     def __init__(self, keys: Ints, values: Floats) -> None:
         self._parts = [(keys, values)]
-        self._merge()
 
     def __add__(self, other: Keyed) -> Keyed:
         both = object.__new__(Keyed)
         both._parts = self._parts + other._parts
         # Merging only when the keys have doubled keeps the whole reduction linear.
-        if sum(len(keys) for keys, _ in both._parts) > 2 * len(both._parts[0][0]):
+        sizes = [values.size for _, values in both._parts]
+        if sum(sizes) > max(2 * sizes[0], _LOOSE_VALUES):
             both._merge()
         return both
 
