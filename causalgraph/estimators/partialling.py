@@ -18,6 +18,7 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats, Mask
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.calibration import treatment_response
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, DataError, OverlapError, listing
@@ -42,6 +43,7 @@ _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 _MOST_MODELLED_LEVELS, _ROWS_PER_MODELLED_LEVEL = 100, 50
 _REDUNDANT = 1e-11  # a share of a term's sum of squares that is only rounding
 _ONE_UNIT = 1.002  # effective clusters, when one of them has a leverage of 0.999
+_GAUGE_ROWS, _LEAST_GAUGE_ROWS = 20_000, 20
 _FEW_DF = 50  # with fewer, a textbook standard error is too short for a Wald interval
 
 
@@ -138,6 +140,21 @@ class Decided(Support):
 
     def refusal(self, way_out: str = "") -> OverlapError:
         return OverlapError(f"{self.finding}, so the two cannot be told apart. {self.way_out}")
+
+
+def decided_by_a_logit(sample: Sample) -> float:
+    """The share of the variance of a treatment of two arms that a logit explains.
+
+    A threshold can decide a treatment exactly, and still leave residuals from lines or trees.
+    """
+    rows = modelled(sample).pilot.thinned(_GAUGE_ROWS)
+    terms = sum(len(rows.levels.get(name, "1")) for name in rows.covariates)
+    # Fewer rows than twice the terms are separated by chance (Cover 1965).
+    if not terms or rows.counts.min() < 2 * terms + _LEAST_GAUGE_ROWS:
+        return 0.0
+    (score,) = fit_models(Logit(), rows, [treatment_response(rows)], "propensity")
+    left, total = rows.sum(lambda b: (b.w @ (b.t - score.predict(b)[0]) ** 2, b.w.sum()))
+    return float(1 - left / total / rows.shares.prod())
 
 
 def weight_of(block: Block) -> Floats:

@@ -27,13 +27,14 @@ from causalgraph.estimators.partialling import (
     Nuisance,
     Residuals,
     choose_controls,
+    decided_by_a_logit,
     for_few_units,
     modelled,
     partial_out,
     slope_covariance,
     weight_of,
 )
-from causalgraph.estimators.scores import Task, fit_score
+from causalgraph.estimators.scores import Task
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval, wald
@@ -45,7 +46,6 @@ WEIGHTED = Target("weighted", ())
 _TREATMENT, _OUTCOME = "the treatment", "the outcome"
 _ROUNDING = 1e-10  # a share of a sum of squares
 _ONE_ROW = 1.5  # effective rows, once the controls have had their share
-_GAUGE_ROWS, _LEAST_GAUGE_ROWS = 20_000, 20
 
 
 @dataclass(frozen=True)
@@ -217,7 +217,7 @@ class PartiallyLinearFit(AdjustedFit):
         if is_flexible(*self.method.models()):
             decided = 1 - left.products[0, 0] / left.within[0, 0]
         if sample.arms:
-            decided = max(decided, _decided_by_a_logit(sample, self.task))
+            decided = max(decided, decided_by_a_logit(sample))
         return [_decided(sample, left, decided)]
 
     def covariance(self, gradient: Floats) -> Covariance:
@@ -255,18 +255,6 @@ def _decided(sample: Sample, left: Residuals, share: float = 1.0) -> Support:
     elif share < 1:
         way_out += ", or, if straight lines are known to be right, Linear() for both models"
     return Decided.of(share, sample, [name], f"{way_out}.")
-
-
-def _decided_by_a_logit(sample: Sample, task: Task) -> float:
-    """A threshold can decide a treatment exactly, and still leave residuals from lines or trees."""
-    rows = modelled(sample).pilot.thinned(_GAUGE_ROWS)
-    terms = sum(len(rows.levels.get(name, "1")) for name in rows.covariates)
-    # Few rows are separated by chance, and then say nothing.
-    if not terms or rows.counts.min() < _LEAST_GAUGE_ROWS + 2 * terms:
-        return 0.0
-    score = fit_score(rows, Logit(), task)
-    left = rows.sum(lambda b: np.array([b.w @ (b.t - score.predict(b)[0]) ** 2, b.w.sum()]))
-    return float(1 - left[0] / left[1] / rows.shares.prod())
 
 
 def _staggered_timing(sample: Sample) -> tuple[Caveat, ...]:

@@ -62,16 +62,20 @@ class Crossing:
         sizes = [len(part[0]) for part in both._parts]
         # Merging only when the pairs have doubled keeps the whole reduction linear.
         if sum(sizes) > max(2 * sizes[0], _MOST_LOOSE_PAIRS):
-            merged = both.matrix().tocoo()
+            merged = both.matrix()
+            merged.sum_duplicates()
+            merged = merged.tocoo()
             both._parts = [(merged.data, merged.row, merged.col)]
         return both
 
     def matrix(self) -> Any:
-        """The sparse matrix of those weights."""
-        from scipy.sparse import csr_array
+        """The sparse matrix of those weights, in which a pair may have several entries."""
+        from scipy.sparse import coo_array
 
         weight, first, second = map(np.concatenate, zip(*self._parts, strict=True))
-        found = csr_array((weight, (first.astype(np.int32), second.astype(np.int32))), self._shape)
+        pairs = coo_array((weight, (first.astype(np.int32), second.astype(np.int32))), self._shape)
+        pairs.has_canonical_format = True  # spares a sort: products add up repeats anyway
+        found = pairs.tocsr()
         found.eliminate_zeros()
         return found
 

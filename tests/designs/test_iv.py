@@ -1,17 +1,20 @@
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import betaincc
+from scipy.special import betaincc, stdtrit
+from sklearn.ensemble import RandomForestRegressor
 
 import causalgraph as cg
-from tests.simulations.instruments import EFFECT, conditional_study, instrument_study
+from tests.simulations.instruments import EFFECT, conditional_study, instrument_study, offer_study
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
 
 CARD = pd.read_csv(Path(__file__).parents[2] / "examples/card/card.csv")
 LINEAR = cg.TwoStage(cg.Linear())
+FOREST = RandomForestRegressor(15, min_samples_leaf=10)
 HELD = "exper expersq black smsa south"
 
 
@@ -230,3 +233,88 @@ def test_bends_are_tried_with_categories_and_not_without_covariates():
     effect = card(HELD + " region", "near_code", categorical=["region"], cluster="region")
     assert cg.refute(effect)["straight_covariates"].status == "passed"
     assert "straight_covariates" not in cg.refute(card(held=""))
+
+
+def offer(seed=0, **design):
+    return offer_study(np.random.default_rng(seed), **design)
+
+
+@pytest.mark.parametrize("model", [cg.Auto(), cg.Spline(), FOREST])
+def test_a_flexible_model_removes_what_straight_lines_leave(model):
+    data, estimand = conditional_study(np.random.default_rng(0), lambda x, w: x**2)
+    assert cg.estimate(estimand, data, LINEAR).value > EFFECT + 1
+    effect = cg.estimate(estimand, data, cg.TwoStage(model))
+    assert effect.value == pytest.approx(EFFECT, abs=0.25)
+    assert "straight_covariates" not in cg.refute(effect)
+
+
+@pytest.mark.parametrize("model", [cg.Auto(), cg.Spline(), FOREST])
+@pytest.mark.parametrize("one_sided", [False, True])
+def test_an_offer_gives_the_effect_on_compliers(model, one_sided):
+    data, estimand, truth = offer(rows=4000, one_sided=one_sided)
+    effect = cg.estimate(estimand, data, cg.TwoStage(model))
+    assert "doubly robust" in effect.describe()
+    assert abs(effect.value - truth) < 3 * effect.se < 0.6
+    assert set(effect.models.index) == {"instrument", "treatment", "outcome"}
+
+
+def test_compliers_count_equally_unless_the_target_is_weighted():
+    x, place = np.divmod(np.arange(4000), 2000)
+    z, complies = place < np.where(x, 200, 1000), place % 2
+    data = pd.DataFrame({"x": x, "z": z, "t": z * complies, "y": (1 + 3 * x) * z * complies + x})
+    estimand = cg.identify(cg.Graph("x -> {z t y}; z -> t -> y; t <-> y"), "t", "y")
+    assert cg.estimate(estimand, data).value == pytest.approx(2.5, abs=0.01)
+    weighted = cg.estimate(estimand, data, target="weighted")
+    assert weighted.value == pytest.approx((0.25 + 0.09 * 4) / 0.34)
+
+
+def test_an_offer_streams_pickles_plots_and_ignores_its_coding():
+    from matplotlib.figure import Figure
+
+    frames = pytest.importorskip("dask.dataframe")
+    data, estimand, _ = offer(uptake=0.3, clusters=40)
+    effect = cg.estimate(estimand, data, cluster="g")
+    assert effect.interval == "Anderson-Rubin"
+    parted, recoded = frames.from_pandas(data, npartitions=3), data.assign(z=7 - 2 * data.z)
+    for other, slack in [(parted, 1e-6), (recoded, 0.01)]:
+        found = cg.estimate(estimand, other, cluster="g")
+        assert numbers(found)[:4] == pytest.approx(numbers(effect)[:4], abs=slack)
+    loaded = pickle.loads(pickle.dumps(effect))
+    x, y = loaded.plot(Figure().subplots(), "first_stage").lines[1].get_data()
+    assert y[1] / x[1] == pytest.approx(0.15, abs=0.06)
+
+
+def test_an_offer_that_moves_almost_nobody_bounds_nothing():
+    data, estimand, _ = offer(uptake=1e-3)
+    assert cg.estimate(estimand, data).ci == (-np.inf, np.inf)
+
+
+def test_an_instrument_without_positivity_is_refused_with_a_way_out():
+    data, estimand, _ = offer(one_sided=True)
+    data.loc[data.w > 0.5, ["z", "t"]] = 0
+    with pytest.raises(cg.OverlapError, match=r"instrument 'z'.*target='weighted'"):
+        cg.estimate(estimand, data)
+    assert np.isfinite(cg.estimate(estimand, data, target="weighted").ci).all()
+    with pytest.raises(cg.OverlapError, match="Use an instrument that varies"):
+        cg.estimate(estimand, data.assign(z=data.x + data.w > 0))
+
+
+@pytest.mark.parametrize("method", [LINEAR, None])
+def test_fixed_effects_are_absorbed_and_those_in_clusters_left_out_of_k(method):
+    unit = np.arange(4200) // 2
+    z, hidden, noise = np.random.default_rng(0).normal(size=(3, 4200))
+    t = z + hidden + np.sin(unit)
+    data = pd.DataFrame({"unit": unit, "z": z + np.cos(unit), "t": t, "y": t + hidden + noise})
+    estimand = cg.identify(cg.Graph("unit -> {z t y}; z -> t -> y; t <-> y"), "t", "y")
+    effect = cg.estimate(estimand, data, method, categorical=["unit"], cluster="unit")
+    z, t, y = np.diff(data[["z", "t", "y"]].to_numpy().T)[:, ::2]
+    value = z @ y / (z @ t)
+    se = np.linalg.norm(z * (y - value * t)) / (z @ t) * np.sqrt(2100 / 2099 * 4199 / 4198)
+    assert (effect.value, effect.se) == pytest.approx((value, se))
+
+
+def test_few_clusters_lengthen_a_strong_instruments_interval_and_not_its_error():
+    data, estimand = study(strength=5000, clusters=10)
+    effect = cg.estimate(estimand, data, LINEAR, cluster="g")
+    assert (effect.interval, effect.is_weak) == ("Bell-McCaffrey", False)
+    assert np.ptp(effect.ci) > 2.1 * stdtrit(effect.df, 0.975) * effect.se

@@ -22,7 +22,6 @@ from causalgraph.diagnostics.targets import TARGETS, chances, in_arm
 from causalgraph.errors import Caveat, OverlapError
 from causalgraph.estimators.aipw import fit_outcomes, largest_weight, weighted
 from causalgraph.estimators.arms import ArmFit
-from causalgraph.estimators.partialling import unmodelled
 from causalgraph.estimators.scores import Scored, Task, scored
 from causalgraph.inference.covariance import Covariance, sandwich
 from causalgraph.inference.estimates import Estimates
@@ -92,7 +91,7 @@ class DoublyRobustFit(InstrumentFit):
 
 def as_arms(sample: Sample, instrument: str) -> Sample | None:
     """The sample with the instrument's two levels as its arms; None if that does not suit it."""
-    if not sample.covariates or unmodelled(sample):
+    if not sample.covariates:
         return None
     levels, high = sample.levels.get(instrument), 1.0
     if levels is None:

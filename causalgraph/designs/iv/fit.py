@@ -101,8 +101,8 @@ class InstrumentEffect(ComplierEffect):
         estimand, names = self.estimand, self.estimand.instruments
         net = ", net of the covariates" if estimand.adjustment else ", less its mean"
         x_name = f"Treatment predicted by {listing(names)}"
-        if len(names) == 1 and block.columns[names[0]].dtype == float:
-            given = block.columns[names[0]] - self.sample.centres[names[0]]
+        if len(names) == 1 and len(self.sample.levels.get(names[0], ())) <= 2:
+            given = block.columns[names[0]] - block.columns[names[0]].mean()
             x, x_name = x * ((x * block.w) @ given) / (x**2 @ block.w), names[0]
         y, y_name = treatment, estimand.treatment
         if kind == "reduced_form":

@@ -28,7 +28,7 @@ from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval
 from causalgraph.models import Linear
-from causalgraph.models.fitting import AnyModel, in_words, is_flexible
+from causalgraph.models.fitting import AnyModel, in_words
 
 MOST_INSTRUMENTS = 300
 _FEWEST_ROWS = 10
@@ -61,10 +61,12 @@ class LeastSquaresFit(InstrumentFit):
     """Both stages on orthonormal instruments, with HC1 or CR1 errors."""
 
     partialled: Residuals  # the outcome, the treatment and the instruments
-    decided: Sequence[Support] = ()
+    instruments: tuple[str, ...]
+    decided: float  # the share of the instruments' variance that flexible terms explain
 
     def support(self) -> Sequence[Support]:
-        return self.decided
+        way_out = "Use an instrument that varies between rows that are otherwise alike."
+        return [Decided.of(self.decided, self.sample, self.instruments, way_out)]
 
     @cached_property
     def joint_covariance(self) -> Covariance:
@@ -121,14 +123,14 @@ def least_squares(
             raise unmoved(sample, instruments)
         return left, axes, coef
 
-    straight = model if isinstance(model, Linear) else Linear()
-    if straight is model or not sample.covariates:
-        controls = choose_controls(sample, [Nuisance(straight, {})])
+    is_straight = isinstance(model, Linear) or not sample.covariates
+    if is_straight:
+        controls = choose_controls(sample, [Nuisance(model, {})] if sample.covariates else [])
     else:
         # Several instruments are modelled as one: the mix of them that moves the treatment.
         mix = np.ones(1)
         if count > 1:
-            _, axes, coef = stages(choose_controls(sample, [Nuisance(straight, {})]))
+            _, axes, coef = stages(choose_controls(sample, [Nuisance(Linear(), {})]))
             mix = axes @ coef[1]
         modelled = {
             "the instruments": lambda block: mix @ indicators(block),
@@ -148,7 +150,7 @@ def least_squares(
         error, z = y - value * t, axes.T @ left(block)[2:] * block.w
         return np.vstack([block.w * moved * error / strength, z * error, z * t, z * (t - moved)])
 
-    decided = 1 - strength / (push @ left.within[2:, 2:] @ push) if is_flexible(model) else 0.0
+    decided = 0.0 if is_straight else 1 - strength / (push @ left.within[2:, 2:] @ push)
     values = np.r_[value, reduced_form - value * first_stage, first_stage, first_stage]
     return LeastSquaresFit(
         sample=sample,
@@ -156,9 +158,8 @@ def least_squares(
         joint=Estimates(values, sample, influence, lambda b: b.w * (push @ left(b)[2:])[None] ** 2),
         residuals=residuals,
         partialled=left,
-        decided=[
-            Decided.of(decided, sample, instruments, "Use an instrument that varies by itself.")
-        ],
+        instruments=instruments,
+        decided=decided,
         nuisance={"covariates": list(controls.fits.values())},
         notes=left.notes(),
         description="Two-stage least squares on all instruments, with a sandwich standard error"

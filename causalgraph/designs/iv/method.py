@@ -13,8 +13,9 @@ from causalgraph.designs.iv.least_squares import least_squares
 from causalgraph.errors import MethodError, listing
 from causalgraph.estimators.fit import whose_rows
 from causalgraph.estimators.method import Method, Request
-from causalgraph.models import Auto, Logit
-from causalgraph.models.fitting import AnyModel, in_words, is_flexible, require_model
+from causalgraph.estimators.partialling import decided_by_a_logit, modelled, unmodelled
+from causalgraph.models import Auto, Linear, Logit
+from causalgraph.models.fitting import AnyModel, in_words, require_model
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,16 @@ class TwoStage(Method):
         instruments = tuple(estimand.instruments)
         amount, comparison = treatment_amount(sample, options)
         sample = replace(sample, covariates=tuple(estimand.adjustment))
-        is_robust = is_flexible(model) and len(instruments) == 1 and options.target == "late"
+        offered = None
+        if len(instruments) == 1 and not isinstance(model, Linear):
+            offered = as_arms(modelled(sample), instruments[0])
         fit: InstrumentFit
-        if is_robust and (offered := as_arms(sample, instruments[0])):
+        if offered and options.target == "late" and not unmodelled(sample):
             fit = doubly_robust(sample, offered, amount, model, options.seed)
         else:
             fit = least_squares(sample, instruments, amount, model, options.seed)
+            if offered:
+                fit = replace(fit, decided=max(fit.decided, decided_by_a_logit(offered)))
         weighted = ", each counted by how much that could vary" * (options.target == "weighted")
         population = (
             f"the compliers: those of {fit.n:,} rows whose {sample.treatment} is moved by "

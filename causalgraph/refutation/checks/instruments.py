@@ -14,8 +14,7 @@ from causalgraph.errors import DataError, listing
 from causalgraph.estimators.effect import Effect
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.intervals import wald
-from causalgraph.models import Auto
-from causalgraph.models.fitting import is_flexible
+from causalgraph.models import Auto, Linear
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.verdict import Verdict
 
@@ -119,7 +118,7 @@ class StraightCovariates(Check):
         return (
             super().applies(effect)
             and bool(effect.estimand.adjustment)
-            and not is_flexible(effect.method.covariates)
+            and isinstance(effect.method.covariates, Linear)
         )
 
     def run(self, effect: InstrumentEffect, trial: Trial) -> Verdict:
