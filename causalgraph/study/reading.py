@@ -194,7 +194,10 @@ def _advice(text: str) -> str:
 def _require_in_place(settings: Table) -> None:
     """In TOML a key belongs to the table above it, which catches many a newcomer."""
     design = settings.get("design", {}).keys() - {"treatment"}
-    below = design.union(settings.get("network", {}), *_estimate_tables(settings))
+    below = design.union(settings.get("network", {}))
+    for table in _estimate_tables(settings):
+        has_model = table.get("method", settings.get("method")) == "partially_linear"
+        below |= table.keys() - ({"treatment"} if has_model else set())
     for key in ("title", "data", "graph", "treatment", "latent", "dose_response"):
         if key in below:
             raise StudyError(f"{key} is below a [table], and so part of it. Move it to the top.")
