@@ -182,6 +182,17 @@ def test_a_dose_several_levels_and_a_network_are_checked():
         assert verdicts.having("inconclusive") == untested
 
 
+@pytest.mark.parametrize("method", [None, cg.Regression(cg.Linear())])
+def test_a_heaped_dose_is_checked_and_has_a_sensitivity(method):
+    data = study(600, 0, "dose")
+    heaped = data.t.where(np.arange(600) % 5 > 2, 0)
+    effect = cg.estimate(ESTIMAND, data.assign(t=heaped, y=data.y - data.t + heaped), method)
+    verdicts = cg.refute(effect)
+    assert verdicts.passed
+    assert "simulated_outcome" not in verdicts.having("passed")
+    assert 0 < cg.sensitivity(effect, "a").bounds["value"].iloc[0] < effect.value
+
+
 def test_a_terminal_gets_a_progress_bar(effect, monkeypatch):
     import tqdm.auto
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +13,6 @@ from causalgraph.data.sample import Sample
 from causalgraph.display.text import number
 from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.inference.covariance import standard_error
-from causalgraph.inference.estimates import contrast
 from causalgraph.refutation.check import Trial, offers, p_beyond
 from causalgraph.refutation.checks.refits import Refitter, Refitting
 from causalgraph.refutation.rows import (
@@ -51,6 +50,12 @@ class SimulatedOutcome(Refitting):
         own = refitter.method.solve(refitter.sample, task)
         default = default_estimator(effect)
         flexible = (default.fit_arms if own.sample.arms else default.fit_doses)(own.sample, task)
+        if hasattr(flexible, "residuals"):  # the default fell back on a partially linear slope
+            message = (
+                "The doses are heaped, so no flexible fit has a known slope to simulate from; "
+                "compare the estimate with that of PartiallyLinear."
+            )
+            return Verdict("inconclusive", message)
         expected, truth = _truth(refitter, own, flexible)
         noiseless = refitter.changed(y=expected * (refitter.block.r > 0))
         bias = refitter.refit(noiseless) - truth
@@ -86,15 +91,11 @@ def _truth(refitter: Refitter, own: Any, flexible: Any) -> tuple[Floats, float]:
     """Each row's expected outcome under the flexible fit, and the effect on `own`'s population."""
     kept, models = own.sample, outcome_models(flexible)
     rows = kept.whole("A check")
-    potential = np.vstack(
-        [m.predict(rows) for m in (models if kept.arms else [flexible.predicted])]
-    )
+    potential = [each.predict(rows) for each in (models if kept.arms else [flexible.predicted])]
     weights = own.task.target.weight(rows, getattr(own, "score", None))
-    means = np.average(potential, axis=1, weights=weights)
-    truth = (
-        means[0] if len(means) == 1 else contrast(means, refitter.effect.scale, kept.is_binary)[0]
-    )
-    return at_own_treatment(models, refitter.block), truth
+    truth = np.average(np.vstack(potential), axis=1, weights=weights)
+    effect = replace(own, values=truth).contrast(refitter.effect.scale)[0]
+    return at_own_treatment(models, refitter.block), effect
 
 
 def _simulated(refitter: Refitter, expected: Floats) -> Iterator[Sample]:

@@ -293,6 +293,9 @@ class _Representer(NamedTuple):
 
 def _of_representer(fit: Any, effect: Any = None) -> Bound:
     """σ² and ν² from an AIPW fit; with an `effect`, also their noise and its values."""
+    if hasattr(fit, "residuals"):  # a heaped dose has a partially linear slope
+        bound = replace(_of_residuals(fit, fit.sample, fit.residuals), basis="riesz")
+        return replace(bound, difference=effect.value) if effect else bound
     sample, models = fit.sample, outcome_models(fit)
     signs = np.array([-1.0, 1.0] if len(fit.values) > 1 else [1.0])
     representer = _for_arms(fit) if sample.arms else _for_doses(fit, signs)
@@ -358,7 +361,7 @@ def _for_arms(fit: Any) -> Callable[[Block], _Representer]:
 
 def _for_doses(fit: Any, signs: Floats) -> Callable[[Block], _Representer]:
     """The representers of a dose's estimates: the weights of the residuals in their correction."""
-    weights, total = fit.group_weights(), fit.sample.sum(lambda block: block.w.sum())
+    weights, total = fit.weights, fit.sample.sum(lambda block: block.w.sum())
 
     def of(block: Block) -> _Representer:
         scaled = total * weights(block) / np.sqrt(np.maximum(block.w * block.r, 1e-300))
