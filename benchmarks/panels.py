@@ -47,6 +47,7 @@ def covered(make, draws, design=DESIGN, method=None, **options):
 
 COVERAGE = ["study", "interval covers", "width over the ideal", "refused"]
 CLUSTERED = {"cluster": "cluster"}
+LONGER = {"periods": 13, "starts": (8,)}
 STUDIES = {
     "100 treated in 3 cohorts, 100 untreated": ({}, {}),
     "the same, a covariate drives trends": ({"covariate": 0.5}, {"design": WITH_X}),
@@ -63,6 +64,8 @@ STUDIES = {
         {"treated": 1, "untreated": 30, "covariate": 0.5},
         {"design": WITH_X},
     ),
+    "1 treated, 8 earlier periods": ({"treated": 1, "untreated": 30, **LONGER}, {}),
+    "the same, twice as noisy": ({"treated": 1, "untreated": 30, "louder": 2, **LONGER}, {}),
     "1 treated, 5 untreated": ({"treated": 1, "untreated": 5}, {}),
     "1 treated, heavy tails": ({"treated": 1, "untreated": 30, "heavy": True}, {}),
     "1 treated, twice as noisy": ({"treated": 1, "untreated": 30, "louder": 2}, {}),
@@ -85,7 +88,7 @@ SURVEYS = {
 }
 
 
-def coverage(draws=800):
+def coverage(draws=600):
     table(
         COVERAGE,
         (
@@ -130,7 +133,7 @@ def checks(draws=300):
         def make(seed):
             return parallel(seed, treated, 100, 10, (5, 6, 8), drift=drift)
 
-        return failed(make, None, [cg.checks.EarlierTrends()], 2 * draws)
+        return failed(make, None, [cg.checks.EarlierTrends()], draws)
 
     drifts = (0, 0.1, 0.3, 1)
     table(

@@ -78,6 +78,13 @@ def test_a_noisy_treated_unit_is_covered_or_warned_of():
         cg.estimate(DESIGN, parallel(0, 1, 20, 4, (2,)))
 
 
+def test_a_quiet_treated_unit_gets_a_shorter_interval_but_never_none():
+    usual, quiet, flat = (
+        cg.estimate(DESIGN, parallel(0, 1, 30, 14, (11,), louder=k)) for k in (1, 0.6, 0)
+    )
+    assert usual.se > quiet.se >= flat.se > usual.se / 3
+
+
 def test_a_small_treated_cluster_is_covered_without_earlier_periods():
     sizes = (1, 30, 4, 40, 10, 2, 30, 40)
     studies = (parallel(seed, 1, 31, 2, (1,), sizes=sizes) for seed in range(100))

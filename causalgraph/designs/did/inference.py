@@ -19,7 +19,9 @@ from causalgraph.designs.did.cells import batches, compare, inverse_gram, projec
 from causalgraph.errors import DataError
 from causalgraph.inference.intervals import two_sided
 
-FEWEST_STEPS = 2  # changes before treatment, to measure a cluster's own noise by
+FEWEST_STEPS = 2  # changes before treatment, to show that a cluster is noisier than its peers
+_ENOUGH_STEPS = 4  # to show that it is quieter too
+_QUIETEST = 0.25  # of the peers' variance, since a count may stay flat for a while by chance
 _DOMINANT = 0.4  # a leverage between those of two equal clusters and of three
 _TEXTBOOK = 1 / 15  # the mean leverage up to which CR2 would add under 0.7 points of coverage
 _ENOUGH_PEERS = 10
@@ -79,27 +81,28 @@ def standard_errors(study: Study, found: Averages) -> Errors:
         influence[row] = found.influence[row] * (1 if is_large else np.sqrt(cr2))
         size[row], spread[row] = sizes @ ~dominant[row], (sizes * sizes) @ cr2
     if dominant.any():
-        rows, cluster = np.nonzero(dominant)
-        peers = _Peers(study, found)
-        ratio, own_df = peers.noise_ratio(cluster)
-        # The periods before treatment measure the noise, so they are not scaled by it.
-        is_before = np.isin(rows, [PRE_TREND, *study.events[study.lags < 0]])
-        is_noisier = (ratio > 1) & (own_df >= FEWEST_STEPS) & ~is_before
-        ratio = np.where(is_noisier, ratio, 1)
-        sizes = ratio * (found.treated_share[dominant] ** 2 + found.comparison_share[dominant] ** 2)
-        parts = [
-            ratio * peers.variances(dominant),
-            sizes,
-            is_noisier * sizes**2 / np.fmax(own_df, 1),
-        ]
-        placebo, borrowed, own_spread = sums_by(rows, np.array(parts), study.size)
-        size, spread = size + borrowed, spread + own_spread + borrowed**2 / peers.df
+        placebo, borrowed, its_spread = _from_placebos(study, found, dominant)
+        size, spread = size + borrowed, spread + its_spread
     if found.sampling.size:
         influence = np.hstack([influence, found.sampling])
     se = np.sqrt(np.vecdot(influence, influence) + placebo)
     se = np.maximum(se, _ROUNDING * np.nanmax(np.abs(panel.y)))
     df = np.clip(size**2 / np.maximum(spread, 1e-300), 1, clusters - 2)
     return Errors(se, df, influence, placebo, dominant.sum(axis=1) > 0)
+
+
+def _from_placebos(study: Study, found: Averages, dominant: Mask) -> tuple[Floats, Floats, Floats]:
+    """By average, the dominant clusters' variance, and their two terms in Satterthwaite's df."""
+    (rows, cluster), peers = np.nonzero(dominant), _Peers(study, found)
+    ratio, steps = peers.noise_ratio(cluster)
+    is_scaled = (steps >= _ENOUGH_STEPS) | ((steps >= FEWEST_STEPS) & (ratio > 1))
+    # The periods before treatment measure the noise, so they are not scaled by it.
+    is_scaled &= ~np.isin(rows, [PRE_TREND, *study.events[study.lags < 0]])
+    ratio = np.where(is_scaled, np.maximum(ratio, _QUIETEST), 1)
+    sizes = ratio * (found.treated_share[dominant] ** 2 + found.comparison_share[dominant] ** 2)
+    parts = [ratio * peers.variances(dominant), sizes, is_scaled * sizes**2 / np.fmax(steps, 1)]
+    variance, size, spread = sums_by(rows, np.array(parts), study.size)
+    return variance, size, spread + size**2 / peers.df
 
 
 class _Peers:
