@@ -298,7 +298,11 @@ def effect_table(effects: Mapping[Any, Effect]) -> EffectTable:
         caption += " A ratio's se is that of its logarithm."
     if len({(each.target, each.n) for each in effects.values()}) > 1:
         caption += " The rows are not all about the same population: see each effect's .population."
-    questions = [f"{e.comparison} on {e.estimand.outcome}" for e in effects.values()]
+    questions = [
+        f"{e.comparison} on {e.estimand.outcome}"
+        + (f" by {e.horizon:g}" if e.request.options.duration else "")
+        for e in effects.values()
+    ]
     table = pd.DataFrame(rows, list(effects), columns)
     if len(set(questions)) > 1:
         table["effect_of"] = questions

@@ -235,6 +235,8 @@ def _curve(estimand: Question, settings: Table) -> Table | None:
         return None
     keys = keys_of(cg.dose_response, "estimand", "data") | {"method": str, "at": list[_LEVEL]}
     with within("dose_response"):
+        if "duration" in settings:
+            raise StudyError("It takes no duration. Give an [[estimate]] for each pair of levels.")
         method = _method(estimand, own.get("method"), own, keys)
     return _among(settings | own, keys) | {"method": method}
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
 
-from causalgraph.data.block import Block, Ints, Roles
+from causalgraph.data.block import Block, ByRow, Floats, Ints, Roles
 from causalgraph.data.prepare import prepare
 from causalgraph.data.questions import about_codes, refuse_open
 from causalgraph.data.sample import Sample
 from causalgraph.data.schema import Tally, survey
 from causalgraph.data.table import streamed_error
 from causalgraph.data.treatment import Levels
+from causalgraph.diagnostics.targets import in_arm
 from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.estimators.method import Request
 from causalgraph.io.text import binary_words
@@ -49,6 +51,10 @@ def read_follow_up(request: Request, numbers: list[str]) -> FollowUp:
     """The checked rows of a request with a `duration`. The columns in `numbers` ride along."""
     estimand, options = request.estimand, request.options
     outcome, duration = estimand.outcome, str(options.duration)
+    if not isinstance(options.censored, Hashable):
+        raise MethodError(
+            f"censored must be one level, not {options.censored!r}. Merge levels in the data first."
+        )
     if duration in (*estimand.columns, options.by):
         raise MethodError(
             f"duration={duration!r} is the follow-up time, so it cannot also be the treatment, the "
@@ -83,14 +89,15 @@ def read_follow_up(request: Request, numbers: list[str]) -> FollowUp:
     )
     codes = np.array([status[level] for level in sample.levels[outcome]])
 
+    roles = Roles(estimand.treatment, outcome)
+
     def followed(block: Block) -> Block:
         time = block.columns[duration] / in_unit
         time = np.where(np.isclose(time, horizon, 2e-7, 0), horizon, time)  # float32's rounding
         ended = np.where(time > horizon, CENSORED, codes[block.columns[outcome]])
         added = {TIME: np.minimum(time, horizon), STATUS: ended, outcome: 1.0 * (ended == EVENT)}
-        return replace(block, columns={**block.columns, **added}, roles=Roles(*roles))
+        return replace(block, columns={**block.columns, **added}, roles=roles)
 
-    roles = estimand.treatment, outcome
     sample = replace(
         sample.map(followed),
         outcome=outcome,
@@ -102,6 +109,21 @@ def read_follow_up(request: Request, numbers: list[str]) -> FollowUp:
     )
     own = {each.name: getattr(sample, each.name) for each in fields(sample)}
     return FollowUp(**own, horizon=horizon, event=event)
+
+
+def require_follow_up(sample: Any, weights: ByRow | None = None) -> None:
+    """Raise if the horizon lies past the follow-up of an arm's rows, or of those with a weight."""
+
+    def longest(block: Block) -> Floats:
+        is_used = in_arm(block, 2) * (weights(block) > 0 if weights else 1)
+        return (is_used * block.columns[TIME]).max(axis=1, keepdims=True)  # type: ignore[no-any-return]
+
+    if (ends := sample.gather(longest).max(axis=1)).min() < sample.horizon:
+        raise DataError(
+            f"The horizon of {sample.horizon:g} is past the follow-up of the rows used with "
+            f"{sample.treatment} = {sample.arms[ends.argmin()]}, which ends at {ends.min():.10g}. "
+            "Choose a horizon up to that, in the unit of the durations."
+        )
 
 
 def _horizon(request: Request, durations: Tally) -> tuple[float, float]:

@@ -134,7 +134,8 @@ class Hazards:
     by_cause: Mapping[int, Hazard]
     crude: Incidence
     edges: Ints  # the first slot of each interval, and the last slot of all
-    floor: float  # of the chance of staying uncensored
+    most: float  # of a weight for censoring
+    trust: float  # the root of the share of the rows that the models saw
 
     @staticmethod
     def fitted(
@@ -152,25 +153,30 @@ class Hazards:
         slots = sample.gather(lambda block: block.columns[SLOT])
         edges = _quantiles(slots[slots < len(times) - 1], _INTERVALS)
         edges[-1] = len(times) - 1
-        # No row stands for more than the root of their number (Ionides 2008).
-        return Hazards(by_cause, crude, edges, sample.n**-0.5)
+        # No row stands for more than the root of the number that the model saw (Ionides 2008).
+        return Hazards(by_cause, crude, edges, rows.n**0.5, (rows.n / sample.n) ** 0.5)
 
-    def outcomes(self, payoffs: Sequence[Payoff], sample: Sample) -> Floats:
-        """By payoff: each row's expected value under either arm, and its augmented IPCW value."""
+    def outcomes(self, payoffs: Sequence[Payoff], sample: Sample, most: ByRow) -> Floats:
+        """By payoff: each row's expected value under either arm, and its augmented IPCW value.
+
+        No row's weight for censoring exceeds `most`. The event models answer for what is cut.
+        """
         summed, masses = (
             partial(np.add.reduceat, indices=self.edges[:-1], axis=2),
             self.crude.masses,
         )
         means = np.array([summed(masses * p.of_event) for p in payoffs]) / (summed(masses) + 1e-300)
-        return sample.gather(partial(self._outcomes, payoffs, means))
+        return sample.gather(partial(self._outcomes, payoffs, means, most))
 
-    def _outcomes(self, payoffs: Sequence[Payoff], means: Floats, block: Block) -> Floats:
+    def _outcomes(
+        self, payoffs: Sequence[Payoff], means: Floats, most: ByRow, block: Block
+    ) -> Floats:
         """`means` holds an event's mean value, by payoff, arm, cause and interval."""
         found = np.zeros((len(payoffs), 3, len(block)))
         for arm in (0, 1):
             rows = np.flatnonzero(block.t == arm)
             own, (free, mass) = block.take(rows), self._distribution(block, arm)
-            event_weight, martingale = self._censoring(own, arm)
+            event_weight, martingale = self._censoring(own, arm, most(block)[rows])
             # Those who are censored in an interval pass their weight on to what lies ahead of them.
             free, ahead = free[:, rows], self._ahead[arm, :, None]
             passed = martingale / (free[1:] + ahead * (free[:-1] - free[1:]) + 1e-300)
@@ -183,7 +189,7 @@ class Hazards:
                 values[2, rows] += base + event_weight * (payoff.at_exit(own) - base)
         return found
 
-    def support(self, sample: Sample, target_weight: ByRow, horizon: float) -> Support:
+    def support(self, sample: Any, target_weight: ByRow) -> Support:
         """The share of the target that is still at risk when it can hardly be followed any more."""
 
         def part(block: Block) -> tuple[Floats, float]:
@@ -199,11 +205,11 @@ class Hazards:
             return Support(0.0)
         lost, total = sample.thinned(2 * _MOST_ROWS_PER_ARM).sum(part)
         shares = lost / total
-        safe = min(self.crude.times[self.edges[shares <= WARN_ABOVE][-1]], horizon)
+        safe = min(self.crude.times[self.edges[shares <= WARN_ABOVE][-1]], sample.horizon)
         advice = f"An earlier horizon, such as {safe:g}, avoids that."
         finding = (
             f"{shares[-1]:.1%} of the target have almost no chance of staying uncensored until the "
-            f"horizon of {horizon:g}"
+            f"horizon of {sample.horizon:g}"
         )
         return Support(float(shares[-1]), finding, advice)
 
@@ -219,13 +225,13 @@ class Hazards:
         free, steps = np.exp(-cumulative.sum(axis=0)), np.diff(cumulative, axis=1)
         return free, steps * ((free[:-1] - free[1:]) / (steps.sum(axis=0) + 1e-300))
 
-    def _censoring(self, own: Block, arm: int) -> tuple[Floats, Floats]:
+    def _censoring(self, own: Block, arm: int, most: Floats) -> tuple[Floats, Floats]:
         """The weight of each row's event; and by interval, the weight that it loses or gains."""
         slot, has_event = own.columns[SLOT], own.columns[STATUS] != CENSORED
         if (hazard := self.by_cause.get(CENSORED)) is None:
             at_edges, at_exit = np.ones((1, 1)), np.ones(1)
         else:
-            rates, most = hazard.rates(own, arm), -np.log(self.floor)
+            rates, most = hazard.rates(own, arm), np.log((self.trust * most).clip(1, self.most))
             at_edges = np.exp(np.minimum(hazard.elapsed(arm, self.edges) @ rates, most))
             at_exit = np.exp(np.minimum(np.vecdot(hazard.elapsed(arm, slot), rates.T), most))
         is_at_risk, event_weight = slot >= self.edges[:, None], has_event * at_exit
