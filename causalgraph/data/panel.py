@@ -113,7 +113,7 @@ def read_panel(
     names = list(dict.fromkeys([*columns, *others, *reading.categorical]))
     identifiers = [unit, *filter(None, [reading.cluster])]
     given = source.table(names, identifiers=identifiers).whole("A panel")
-    frame, places, periods, units, notes = _placed(given, unit, time, reading.missing == "drop")
+    frame, places, periods, units, notes = placed(given, unit, time, reading.missing == "drop")
     is_grouped = _are_cross_sections(frame[outcome], places, periods, units, cross_sections)
     sample = prepare(source.with_rows(frame), reading, treatment, outcome, covariates)
     block = dosed = _on_or_off(sample)
@@ -121,7 +121,7 @@ def read_panel(
         alone = replace(reading, weights=None, cluster=None)
         dosed = _on_or_off(prepare(source.with_rows(frame), alone, treatment, None, ()))
     for name in filter(None, [reading.cluster] if is_grouped else others):
-        _require_fixed(frame[name], places % len(units), units)
+        require_fixed(frame[name], places % len(units), units)
     start = _starts(dosed.t, places[dosed.row], treatment, periods, units)
 
     shape, places = (len(periods), len(units)), places[block.row]
@@ -160,7 +160,7 @@ def read_panel(
     )
 
 
-def _placed(
+def placed(
     frame: pd.DataFrame, unit: str, time: str, drops: bool
 ) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index[Any], list[str]]:
     """The rows with a unit and a time, their places in the grid, its labels, and any notes."""
@@ -168,7 +168,7 @@ def _placed(
     gaps = {unit: Tally(int((who < 0).sum())), time: Tally(int((when < 0).sum()))}
     refuse_gaps(gaps, list(gaps) if drops else (), "Fill them in, or pass missing='drop'.")
     if any(tally.missing for tally in gaps.values()):
-        return _placed(frame[(who >= 0) & (when >= 0)], unit, time, drops)
+        return placed(frame[(who >= 0) & (when >= 0)], unit, time, drops)
     if len(units) * len(times) > _SPARSEST * max(len(frame), 1000):
         raise DataError(
             f"{len(units):,} units and {len(times):,} times in {len(frame):,} rows make no panel: "
@@ -197,7 +197,7 @@ def _are_cross_sections(
     if not repeated.size or declared:
         return bool(repeated.size)
     is_usual = 2 * len(repeated) > np.count_nonzero(counts)
-    if declared is None and is_usual and _changing(outcome, places).size:
+    if declared is None and is_usual and changing(outcome, places).size:
         return True
     period, label = divmod(int(repeated[0]), len(units))
     raise DataError(
@@ -224,7 +224,7 @@ def _on_or_off(sample: Sample) -> Block:
     return sample.whole("A panel")
 
 
-def _changing(column: pd.Series[Any], keys: Ints) -> Ints:
+def changing(column: pd.Series[Any], keys: Ints) -> Ints:
     """The keys within which a column takes more than one value, some of them several times."""
     codes = pd.factorize(column)[0] if column.dtype.kind == "f" else _coded(column)[0]
     own = np.empty(keys.max() + 1, int)
@@ -233,10 +233,11 @@ def _changing(column: pd.Series[Any], keys: Ints) -> Ints:
     return keys[own[keys] != codes]  # type: ignore[no-any-return]
 
 
-def _require_fixed(column: pd.Series[Any], who: Ints, units: pd.Index[Any]) -> None:
-    if (changing := _changing(column, who)).size:
+def require_fixed(column: pd.Series[Any], who: Ints, units: pd.Index[Any]) -> None:
+    """Raise if a column takes several values within a unit."""
+    if (varying := changing(column, who)).size:
         raise DataError(
-            f"The column {column.name!r} changes within {units.name} = {units[changing[0]]}, but "
+            f"The column {column.name!r} changes within {units.name} = {units[varying[0]]}, but "
             "it must belong to whole units. Give each unit one value, such as that of its first "
             "period, or leave the keyword out."
         )

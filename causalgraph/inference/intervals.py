@@ -123,6 +123,25 @@ def newcombe(
     return replace(usual, ci=ci, p_value=p_value, kind="Newcombe")
 
 
+def fieller(usual: Interval, terms: Floats, covariance: Floats, level: float) -> Interval:
+    """The interval of the ratio of two `terms`: the values that a test accepts (Fieller 1954).
+
+    It has no bounds when the denominator may be zero, as any valid interval must then allow.
+
+    >>> np.round(fieller(wald(0.5, 0.1, 0.95), np.array([1, 2]), np.eye(2) / 25, 0.95).ci, 2)
+    array([0.3 , 0.74])
+    """
+    form = np.outer(terms, terms) - quantile(level, usual.df) ** 2 * covariance
+    p_value = wald(terms[0], max(covariance[0, 0], 0) ** 0.5, level, usual.df).p_value
+    found = replace(usual, p_value=p_value, kind="Fieller")
+    if form[1, 1] <= 0:
+        note = "The total effect may be zero, so the data set no bounds on the share of it."
+        return replace(found, ci=(-np.inf, np.inf), notes=(note,))
+    reach = np.sqrt(max(form[0, 1] ** 2 - form[0, 0] * form[1, 1], 0))
+    low, high = (form[0, 1] + reach * np.array([-1, 1])) / form[1, 1]
+    return replace(found, ci=(float(low), float(high)))
+
+
 def equality_p_value(
     values: Floats, errors: Floats, df: Floats, by_cluster: Sequence[pd.Series[float]] = ()
 ) -> float:
