@@ -3,6 +3,7 @@ from .designs.discontinuity import LocalPolynomial as LocalPolynomial
 from .designs.frontdoor import Frontdoor as Frontdoor
 from .designs.iv import TwoStage as TwoStage
 from .designs.network import Network as Network
+from .designs.pathways.general import PlugIn as PlugIn
 from .designs.synthetic.method import SyntheticControl as SyntheticControl
 from .designs.synthetic.method import SyntheticDiD as SyntheticDiD
 from .errors import CausalGraphError as CausalGraphError
@@ -28,6 +29,7 @@ from .estimators.stratification import Stratification as Stratification
 from .graph import Graph as Graph
 from .identification import Discontinuity as Discontinuity
 from .identification import Estimand as Estimand
+from .identification import Longitudinal as Longitudinal
 from .identification import Panel as Panel
 from .identification import adjustment_sets as adjustment_sets
 from .identification import identify as identify

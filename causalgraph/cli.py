@@ -86,8 +86,12 @@ _question = _together(
         callback=lambda _, __, names: names[0] if names in [("optimal",), ("minimal",)] else names,
         help="A node to adjust for (repeatable), or optimal (the default) or minimal.",
     ),
-    click.option("--strategy", type=click.Choice(["backdoor", "frontdoor", "instrument"])),
+    click.option(
+        "--strategy", type=click.Choice(["backdoor", "frontdoor", "instrument", "general"])
+    ),
+    click.option("--through", multiple=True, metavar="NODE", help="A mediator. Repeatable."),
     click.option("--latent", multiple=True, metavar="NODE", help="Unmeasured. Repeatable."),
+    click.option("--selected", multiple=True, metavar="NODE", help="Selected on. Repeatable."),
 )
 _data = _together(
     click.argument("path", metavar="DATA"),

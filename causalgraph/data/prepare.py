@@ -77,11 +77,6 @@ class Reading:
             if not all(isinstance(name, str) for name in names):
                 raise MethodError(f"{keyword} must be a list of column names, not {names!r}.")
             object.__setattr__(self, keyword, names)
-        for keyword in ("treated", "control", "event"):
-            if not _is_level(level := getattr(self, keyword)):
-                raise MethodError(
-                    f"{keyword} must be one level, not {level!r}. Merge levels in the data first."
-                )
         if (given := self.missing_codes) is not None:
             is_table = isinstance(given, Mapping)
             codes = {name: _several(each) for name, each in given.items()} if is_table else {}
@@ -130,6 +125,11 @@ def prepare(
     `columns` without being covariates. With `every_level`, no two arms are singled out. For a
     method that `absorbs` categories, a covariate may have any number of levels.
     """
+    for keyword in ("treated", "control", "event"):
+        if not _is_level(level := getattr(reading, keyword)) or callable(level):
+            raise MethodError(
+                f"{keyword} must be one level, not {level!r}. Merge levels in the data first."
+            )
     variables = [*covariates, *carried]
     roles = [treatment, outcome, reading.weights, *reading.clusters]
     names = list(dict.fromkeys([*(n for n in roles if n is not None), *variables, *numbers]))

@@ -32,6 +32,7 @@ from causalgraph.models.terms import read_terms
 # A textbook method gives the numbers of other tools, while its arms are large enough for them.
 NORMAL_ROWS = 50  # effective rows for a normal interval; with fewer it is Student's
 _UNCORRECTED_UNITS = 10  # effective rows or clusters for HC0 or CR1; with fewer it is HC2 or CR2
+PLANNED = ("backdoor", "network", "sequential", "longitudinal")  # for methods that can be iterated
 
 
 @dataclass(frozen=True)

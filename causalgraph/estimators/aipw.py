@@ -18,7 +18,7 @@ from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.targets import TARGETS, Target, in_arm
 from causalgraph.errors import MethodError, require_whole
-from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
+from causalgraph.estimators.adjustment import PLANNED, AdjustedFit, AdjustingMethod
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Scored, Task, Trim, inverse_weights, score_stage, scored
 from causalgraph.inference.stacking import FirstStage, Parts
@@ -41,6 +41,7 @@ class DoublyRobust(AdjustingMethod):
     'doubly_robust'
     """
 
+    strategies: ClassVar[tuple[str, ...]] = (*PLANNED, "mediation")
     targets: ClassVar[tuple[str, ...]] = ("ate", "att", "atc", "ato")
     takes_doses: ClassVar[bool] = True
 
@@ -98,6 +99,7 @@ class Weighting(AdjustingMethod):
     'weighting'
     """
 
+    strategies: ClassVar[tuple[str, ...]] = PLANNED
     targets: ClassVar[tuple[str, ...]] = ("ate", "att", "atc", "ato")
 
     propensity: AnyModel = Auto()  # noqa: RUF009

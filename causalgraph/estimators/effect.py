@@ -109,6 +109,14 @@ class Effect(Printable, Result):
         def has_spillover(self) -> bool: ...
         @property
         def spillover(self) -> Effect: ...
+        @property
+        def direct(self) -> Effect: ...
+        @property
+        def indirect(self) -> Effect: ...
+        @property
+        def proportion(self) -> Effect: ...
+        @property
+        def followers(self) -> pd.DataFrame: ...
 
     @property
     def value(self) -> float:
@@ -153,7 +161,7 @@ class Effect(Printable, Result):
     @property
     def population(self) -> str:
         """Whom the effect is about, in words."""
-        return self.fit.population
+        return self.fit.population + str(self.estimand.reach(self.target))
 
     @property
     def comparison(self) -> str:

@@ -184,7 +184,7 @@ def _related(request: Request, name: str, fit: Fit | CausalGraphError) -> Effect
     try:
         if isinstance(fit, CausalGraphError):
             raise fit
-        return conclude(request, fit)
+        return conclude(request.with_options(scale=fit.scale) if fit.scale else request, fit)
     except CausalGraphError as error:
         return type(error)(f"The {name} cannot be estimated. {error}")
 

@@ -32,6 +32,7 @@ class Fit:
     result: Any = None  # the subclass of `Effect` that shows it, with any fields of its own bound
     comparison: str = ""  # completes "The effect of ...", as "quit = 1 against 0" does
     population: str = ""  # completes "The effect is about ..."
+    scale: str | None = None  # of a related fit that has its own, as a proportion does
     notes: tuple[str, ...] = ()
     caveats: tuple[Caveat, ...] = ()
     nuisance: Mapping[str, Sequence[Fitted]] = field(default_factory=dict)  # by the method's field

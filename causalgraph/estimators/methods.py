@@ -20,6 +20,7 @@ MethodName = Literal[
     "partially_linear",
     "two_stage",
     "frontdoor",
+    "plug_in",
     "local_polynomial",
     "diff_in_diff",
     "synthetic_control",
@@ -37,6 +38,7 @@ _MODULES = {
     "PartiallyLinear": "estimators.partially_linear",
     "TwoStage": "designs.iv",
     "Frontdoor": "designs.frontdoor",
+    "PlugIn": "designs.pathways.general",
     "LocalPolynomial": "designs.discontinuity",
     "DiffInDiff": "designs.did.method",
     "SyntheticControl": "designs.synthetic.method",
@@ -51,6 +53,16 @@ DEFAULT_METHODS = {
     "frontdoor": "frontdoor",
     "discontinuity": "local_polynomial",
     "panel": "diff_in_diff",
+    "mediation": "doubly_robust",
+    "sequential": "doubly_robust",
+    "longitudinal": "doubly_robust",
+    "general": "plug_in",
+}
+# These strategies use a method's models in an iterated regression of their own.
+_ANALYSES = {
+    "mediation": ("designs.pathways.mediation", "MediationAnalysis"),
+    "sequential": ("designs.pathways.plans", "PlanAnalysis"),
+    "longitudinal": ("designs.pathways.longitudinal", "LongitudinalAnalysis"),
 }
 
 
@@ -83,4 +95,6 @@ def analysis_for(request: Request) -> Analysis:
     if request.options.duration is not None:
         survival = import_module("causalgraph.estimators.survival.analysis")
         return survival.TimeToEvent.of(request)  # type: ignore[no-any-return]
+    if place := _ANALYSES.get(request.estimand.strategy):
+        return getattr(import_module(f"causalgraph.{place[0]}"), place[1])()  # type: ignore[no-any-return]
     return getattr(request.estimand, "analysis", request.method)

@@ -10,7 +10,7 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
+from causalgraph.estimators.adjustment import PLANNED, AdjustedFit, AdjustingMethod
 from causalgraph.estimators.aipw import aipw, fit_outcomes, weighted
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task, gauge_for, scored
@@ -33,6 +33,7 @@ class Regression(AdjustingMethod):
     'regression'
     """
 
+    strategies: ClassVar[tuple[str, ...]] = (*PLANNED, "mediation")
     takes_doses: ClassVar[bool] = True
 
     outcome: AnyModel = Auto()  # noqa: RUF009

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 from causalgraph.errors import listing
 from causalgraph.graph import Graph
 from causalgraph.graph.d_separation import colliders, d_connected
-from causalgraph.graph.dag import Dag
+from causalgraph.graph.dag import UNNAMED, Dag
 from causalgraph.identification.backdoor import Backdoor
-from causalgraph.identification.question import NO_INTERFERENCE, Question, bulleted
+from causalgraph.identification.districts import hedge
+from causalgraph.identification.question import NO_INTERFERENCE, Question, bulleted, only_selected
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Strategy = Literal["backdoor", "frontdoor", "instrument"]
+Strategy = Literal["backdoor", "frontdoor", "instrument", "general"]
 MOST_LISTED = 12
 
 
@@ -36,14 +37,48 @@ class Estimand(Question):
     graph: Graph
     treatment: str = field()
     outcome: str = field()
-    strategy: Strategy = "backdoor"
+    strategy: Strategy | Literal["mediation", "sequential"] = "backdoor"
     adjustment: tuple[str, ...] = ()
     mediators: tuple[str, ...] = ()
     instruments: tuple[str, ...] = ()
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return self.treatment, self.outcome, *self.adjustment, *self.mediators, *self.instruments
+        return *self.treatments, self.outcome, *self.adjustment, *self.mediators, *self.instruments
+
+    @property
+    def treatments(self) -> tuple[str, ...]:
+        """The treatment, or each of several, in the order in which a plan lists them."""
+        return (self.treatment,)
+
+    @property
+    def histories(self) -> Mapping[str, tuple[str, ...]]:
+        """What is adjusted for before each treatment, besides the earlier treatments."""
+        return dict.fromkeys(self.treatments, self.adjustment)
+
+    @property
+    def mediation(self) -> Literal["natural", "interventional"] | None:
+        """The kind of direct and indirect effects, if they were asked for with `through`."""
+        return None
+
+    @property
+    def formula(self) -> str:
+        """The identifying formula as text."""
+        return self._formula()[0]
+
+    @property
+    def is_about_everyone(self) -> bool:
+        """Whether the effect in the selected rows is also that in the population they came from."""
+        if not (selected := self.graph.marks["selected"]):
+            return True
+        dag, treatments = self.graph.dag, set(self.treatments)
+        causes = dag.cut(treatments).ancestors([self.outcome])
+        return self.strategy != "instrument" and causes.isdisjoint(dag.ancestors(selected))
+
+    def reach(self, target: str) -> str:
+        if self.graph.marks["selected"] and target == "ate" and self.is_about_everyone:
+            return ", and for everyone that they were drawn from"
+        return only_selected(self.graph.marks["selected"])
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -91,19 +126,13 @@ class Estimand(Question):
 
     def reasoning(self) -> list[str]:
         backdoor = Backdoor(self.graph, self.treatment, self.outcome)
-        paragraphs = [self._formula()]
+        paragraphs = ["Formula:\n  {}\nIn words: {}.".format(*self._formula())]
         if not backdoor.causal:
             paragraphs.append(
                 f"The graph has no causal path from {self.treatment} to {self.outcome}, so it "
                 "says that the effect is zero. An estimate far from zero speaks against the graph."
             )
-        whom = "the whole population"
-        if backdoor.selected:
-            whom = "all the selected units"
-            paragraphs.append(
-                f"The rows were selected on {listing(sorted(backdoor.selected))}. The effect is "
-                "about units like them, and may differ for others."
-            )
+        paragraphs += self._on_selection()
         if self.strategy == "backdoor":
             held = set(self.adjustment)
             return [*paragraphs, _paths(backdoor, held), *_left_out(backdoor, held)]
@@ -114,7 +143,13 @@ class Estimand(Question):
         else:
             paragraphs.append("A backdoor adjustment would also identify this effect.")
         if self.strategy == "frontdoor":
+            whom = "the whole population" if self.is_about_everyone else "all the selected units"
             return [*paragraphs, f"The effect is about {whom}."]
+        if not hedge(self.graph, {self.treatment}, self.outcome):
+            paragraphs.append(
+                'strategy="general" would serve too: it gives the effect on all units, where the '
+                "columns are categories."
+            )
         return [
             *paragraphs,
             f"The effect is local: it is about the compliers, the units whose {self.treatment} "
@@ -141,18 +176,29 @@ class Estimand(Question):
         """The graph on matplotlib axes, with each node's role marked."""
         return self.graph.plot(ax, self._roles())
 
-    def _formula(self) -> str:
+    def _on_selection(self) -> list[str]:
+        if not (selected := listing(self.graph.marks["selected"])):
+            return []
+        reach = "The effect is about units like them, and may differ for others."
+        if self.is_about_everyone:
+            reach = (
+                f"That shares no cause with {self.outcome} but through the treatment, so the "
+                "effect is about everyone."
+            )
+        return [f"The rows were selected on {selected}. {reach}"]
+
+    def _formula(self) -> tuple[str, str]:
         t, y = self.treatment, self.outcome
-        w = _symbols(self.adjustment, "covariates")
+        w = symbols(self.adjustment, "covariates")
         and_w = f", {w}" if w else ""
         if self.strategy == "instrument":
-            z = _symbols(self.instruments, "instruments")
+            z = symbols(self.instruments, "instruments")
             given = f" | {w}" if w else ""
             fitted = f"E[{t} | {z}{and_w}]"
             formula = f"effect = Cov({y}, {fitted}{given}) / Cov({t}, {fitted}{given})"
             words = f"scale the change in {y} that comes with the instruments by the change in {t}"
         elif self.strategy == "frontdoor":
-            m = _symbols(self.mediators, "mediators")
+            m = symbols(self.mediators, "mediators")
             formula = (
                 f"E[{y} | do({t})] = {f'sum over {w} of P({w}) ' if w else ''}"
                 f"sum over {m} of P({m} | {t}{and_w}) "
@@ -165,11 +211,11 @@ class Estimand(Question):
         else:
             formula = f"E[{y} | do({t})] = E[{y} | {t}]"
             words = f"compare the mean of {y} across levels of {t}"
-        return f"Formula:\n  {formula}\nIn words: {words}."
+        return formula, words
 
     def _roles(self) -> dict[str, tuple[str, ...]]:
         return {
-            "treatment": (self.treatment,),
+            "treatment": self.treatments,
             "outcome": (self.outcome,),
             "adjusted": self.adjustment,
             "mediator": self.mediators,
@@ -180,7 +226,43 @@ class Estimand(Question):
         return super()._repr_html_() + (self.to_svg() if self.graph.drawable else "")
 
 
-def _symbols(names: tuple[str, ...], collective: str) -> str:
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Pathway(Estimand):
+    """An estimand of mediation, of a plan or of the ID algorithm, which checks its own formula.
+
+    With `several` treatments, `treatment` is the phrase that lists them.
+    """
+
+    several: tuple[str, ...] = ()
+
+    @property
+    def treatments(self) -> tuple[str, ...]:
+        return self.several or (self.treatment,)
+
+    def problem(self, extra: Set[str] = frozenset()) -> str | None:
+        """Why the formula fails with `extra` nodes held fixed from the start; None if it holds."""
+        raise NotImplementedError
+
+    def in_graph(self, graph: Graph) -> Pathway:
+        """The same formula in another graph, where it may have a `problem`."""
+        return replace(self, graph=graph)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"treatments": list(self.treatments)}
+
+    def _affected(self, nodes: Set[str]) -> str | None:
+        late = nodes & self.graph.dag.descendants(self.treatments)
+        return f"{min(late)} is a treatment, or an effect of one." if late else None
+
+
+def still_open(dag: Dag, path: list[str]) -> str:
+    """A sentence on a back door that no usable node closes."""
+    hidden = " It runs through a hidden common cause." * any(n.startswith(UNNAMED) for n in path)
+    return f"The path {dag.format_path(path)} stays open.{hidden}"
+
+
+def symbols(names: tuple[str, ...], collective: str) -> str:
+    """Names for a formula, or one word for many."""
     return ", ".join(names) if len(names) <= 4 else collective
 
 

@@ -1,15 +1,19 @@
 """Choosing a strategy, and refusing when there is none."""
 
-from collections.abc import Iterable, Iterator, Set
-from typing import Literal, get_args
+from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import Any, Literal, get_args
 
 from causalgraph.errors import GraphError, MethodError, NotIdentifiable, listing, suggestion
 from causalgraph.graph import Graph
 from causalgraph.graph.d_separation import d_connected, open_path
 from causalgraph.identification.backdoor import Backdoor
-from causalgraph.identification.estimand import Estimand, Strategy
+from causalgraph.identification.districts import hedge
+from causalgraph.identification.estimand import Estimand, Pathway, Strategy
 from causalgraph.identification.frontdoor import find_frontdoor
+from causalgraph.identification.general import General
 from causalgraph.identification.instruments import find_instruments
+from causalgraph.identification.mediation import identify_mediation
+from causalgraph.identification.sequential import identify_sequence
 
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 _LACKING = {
@@ -22,17 +26,20 @@ _LACKING = {
 
 def identify(
     graph: Graph,
-    treatment: str | None = None,
+    treatment: str | Sequence[str] | None = None,
     outcome: str | None = None,
     *,
+    through: str | Sequence[str] | None = None,
     adjust: Literal["optimal", "minimal"] | list[str] | tuple[str, ...] | Set[str] = "optimal",
     strategy: Strategy | None = None,
 ) -> Estimand:
     """How the effect of `treatment` on `outcome` can be had from data, or `NotIdentifiable`.
 
     The two default to the graph's `[exposure]` and `[outcome]` marks. `adjust` is "optimal",
-    "minimal" or a list of names, which is checked. `strategy` is "backdoor", "frontdoor" or
-    "instrument": by default the first that applies, and "backdoor" with a list of names.
+    "minimal" or a list of names, which is checked. `strategy` is "backdoor", "frontdoor",
+    "instrument" or "general": by default the first that applies, and "backdoor" with a list of
+    names. A list of treatments asks for the effect of a plan that sets them all, and `through`
+    for the direct and indirect effects through one mediator or several.
 
     >>> graph = cg.Graph("age -> {quit weight}; height -> weight; quit -> weight")
     >>> cg.identify(graph, "quit", "weight").adjustment
@@ -40,7 +47,6 @@ def identify(
     >>> cg.identify(cg.Graph("z -> t -> y; t <-> y"), "t", "y").instruments
     ('z',)
     """
-    backdoor = _backdoor(graph, treatment, outcome)
     if strategy is not None and strategy not in STRATEGIES:
         raise MethodError(
             f"strategy={strategy!r} is not one of {STRATEGIES}.{suggestion(strategy, STRATEGIES)}"
@@ -49,15 +55,29 @@ def identify(
         isinstance(adjust, str) and adjust not in ("optimal", "minimal")
     ):
         raise MethodError(f"adjust={adjust!r} must be 'optimal', 'minimal' or a list of names.")
+    is_plan = isinstance(treatment, list | tuple)
+    named: list[Any] = [*treatment] if is_plan and treatment else [treatment]
+    backdoor, *_ = [_backdoor(graph, name, outcome) for name in named]
     given = None if isinstance(adjust, str) else graph.select(adjust)
     if given is not None:
         strategy = strategy or "backdoor"
-    tried = (strategy,) if strategy else STRATEGIES
+    if given is not None and strategy == "general":
+        raise MethodError("strategy='general' finds its own formula. Leave adjust out.")
     minimal = given is None and adjust == "minimal"
+    if through is not None:
+        if is_plan or strategy not in (None, "backdoor"):
+            raise MethodError(
+                "through takes one treatment, and works by adjustment. Name one, and no strategy."
+            )
+        ends = backdoor.treatment, backdoor.outcome
+        return identify_mediation(graph, *ends, graph.select(through), given, minimal)
+    if is_plan:
+        return _plan(graph, tuple(named), backdoor.outcome, strategy, given, minimal)
+    tried = (strategy,) if strategy else STRATEGIES
     for each in tried:
         if estimand := _attempt(backdoor, each, given, minimal):
             return estimand
-    reasons = [_LACKING.get(each) or _why_no_adjustment(backdoor, given) for each in tried]
+    reasons = [_why_not(backdoor, each, given) for each in tried]
     if selected := listing(sorted(backdoor.selected)):
         reasons.insert(0, f"The rows were selected on {selected}, which holds it fixed.")
         if not backdoor.selected.isdisjoint(backdoor.affected):
@@ -92,6 +112,8 @@ def adjustment_problem(estimand: Estimand, extra: Iterable[str]) -> str | None:
     """
     graph = estimand.graph
     added = {extra} if isinstance(extra, str) else set(extra)
+    if isinstance(estimand, Pathway):
+        return estimand.problem(added.intersection(graph.nodes))
     given = added.intersection(graph.nodes).union(estimand.adjustment)
     backdoor = Backdoor(graph, estimand.treatment, estimand.outcome)
     if estimand.strategy == "backdoor":
@@ -136,10 +158,41 @@ def _end(graph: Graph, name: str | None, role: str, mark: str) -> str:
     return name
 
 
+def _plan(
+    graph: Graph,
+    treatments: tuple[str, ...],
+    outcome: str,
+    strategy: Strategy | None,
+    given: Set[str] | None,
+    minimal: bool,
+) -> Estimand:
+    """The estimand of several treatments: by the sequential backdoor, or else the ID algorithm."""
+    if len(set(treatments)) < len(treatments):
+        raise GraphError(f"The treatments {list(treatments)} repeat a node. Name each once.")
+    if strategy in _LACKING:
+        raise MethodError(f"strategy={strategy!r} takes one treatment. Name one, or leave it out.")
+    reasons = []
+    if strategy != "general":
+        try:
+            return identify_sequence(graph, treatments, outcome, given, minimal)
+        except NotIdentifiable as error:
+            reasons.append(str(error))
+    if strategy != "backdoor":
+        if not (reason := hedge(graph, set(treatments), outcome)):
+            return General(graph, listing(treatments), outcome, "general", several=treatments)
+        reasons.append(reason)
+    raise NotIdentifiable(
+        f"The effect of {listing(treatments)} on {outcome} is not identified. {' '.join(reasons)}"
+    )
+
+
 def _attempt(
     backdoor: Backdoor, strategy: Strategy, given: Set[str] | None, minimal: bool
 ) -> Estimand | None:
     question = backdoor.graph, backdoor.treatment, backdoor.outcome, strategy
+    if strategy == "general":
+        is_hedged = hedge(backdoor.graph, {backdoor.treatment}, backdoor.outcome)
+        return None if is_hedged else General(*question)
     if strategy == "backdoor":
         if given is None:
             given = backdoor.minimal() if minimal else backdoor.optimal()
@@ -172,7 +225,11 @@ def _unusable_covariate(backdoor: Backdoor, given: Set[str]) -> str | None:
     return None
 
 
-def _why_no_adjustment(backdoor: Backdoor, given: Set[str] | None) -> str:
+def _why_not(backdoor: Backdoor, strategy: Strategy, given: Set[str] | None) -> str:
+    if strategy == "general":
+        return hedge(backdoor.graph, {backdoor.treatment}, backdoor.outcome) or ""
+    if strategy in _LACKING:
+        return _LACKING[strategy]
     if (valid := backdoor.minimal()) is None:
         general = f"No adjustment set is valid. {backdoor.obstacle()}"
     else:

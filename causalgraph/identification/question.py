@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from causalgraph.display.text import Printable
+from causalgraph.errors import listing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,6 +49,10 @@ class Question(Printable, ABC):
     def to_dict(self) -> dict[str, Any]:
         """The question as plain values, fit for JSON."""
 
+    def reach(self, target: str) -> str:
+        """What follows the name of an effect's population, if the rows were selected."""
+        return ""
+
     def explain(self) -> str:
         """The formula, why it holds and what it assumes, for a reader who knows the subject."""
         assumed = bulleted("This assumes:", self.assumptions)
@@ -60,3 +65,9 @@ class Question(Printable, ABC):
 def bulleted(heading: str, lines: Iterable[str]) -> str:
     """A heading over a list."""
     return "\n  - ".join([heading, *lines])
+
+
+def only_selected(nodes: Iterable[str]) -> str:
+    """The clause that limits a population to the units selected on these nodes, if any."""
+    names = listing(sorted(nodes))
+    return f", and only for units like those selected on {names}" * bool(names)

@@ -78,7 +78,8 @@ def refute(
 
 def default_checks(effect: Effect) -> tuple[Check, ...]:
     """The checks that suit an effect's design."""
-    suite = (check_class(name)(**_OPTIONS.get(name, {})) for name in effect.method.checks)
+    names = getattr(effect, "checks", effect.method.checks)  # a design may replace the method's
+    suite = (check_class(name)(**_OPTIONS.get(name, {})) for name in names)
     return tuple(check for check in suite if check.applies(effect))
 
 

@@ -22,15 +22,23 @@ def locate(folder: Path, path: str) -> Path:
 
 def is_graph_text(value: str) -> bool:
     """Whether this is a graph itself, rather than the path of one."""
-    return any(mark in value for mark in ("->", "<-", "{"))
+    return bool(re.search(r"->|<-|\{|\bgraph\s*\[\s*\w+[\s\[]|<graphml", value))
+
+
+def read_graph(folder: Path, settings: Mapping[str, Any]) -> Graph:
+    """The settings' graph, which is in a file or in the text itself."""
+    source, marks = (
+        settings["graph"],
+        {key: settings.get(key, ()) for key in ("latent", "selected")},
+    )
+    return (
+        Graph(source, **marks)
+        if is_graph_text(source)
+        else Graph.read(locate(folder, source), **marks)
+    )
 
 
 def read_estimand(folder: Path, settings: Mapping[str, Any]) -> Estimand:
-    """What the settings ask of their graph, which is in a file or in the text itself."""
-    source, latent = settings["graph"], settings.get("latent", ())
-    if is_graph_text(source):
-        graph = Graph(source, latent)
-    else:
-        graph = Graph.read(locate(folder, source), latent)
-    asked = settings.keys() & {"treatment", "outcome", "adjust", "strategy"}
-    return identify(graph, **{key: settings[key] for key in asked})
+    """What the settings ask of their graph."""
+    asked = settings.keys() & {"treatment", "outcome", "adjust", "strategy", "through"}
+    return identify(read_graph(folder, settings), **{key: settings[key] for key in asked})

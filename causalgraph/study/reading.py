@@ -16,27 +16,33 @@ from causalgraph.errors import listing, require_choice
 from causalgraph.estimators.method import Method
 from causalgraph.estimators.methods import DEFAULT_METHODS, METHOD_NAMES, method_class, method_for
 from causalgraph.estimators.options import Options
-from causalgraph.identification import Discontinuity, Panel, Question
+from causalgraph.identification import Discontinuity, Longitudinal, Panel, Question
 from causalgraph.refutation.refute import check_class
 from causalgraph.study.inputs import data_file
 from causalgraph.study.keys import StudyError, Table, built, keys_of, named, require_keys, within
 from causalgraph.study.models import MODEL_READERS
-from causalgraph.study.paths import BACKSLASH_HINT, read_estimand
+from causalgraph.study.paths import BACKSLASH_HINT, read_estimand, read_graph
 from causalgraph.values import snake_case
 
 MOST_BYTES = 10_000_000
 DEFAULT_CHECKS = "default"
 
-_DESIGNS: dict[str, Callable[..., Question]] = {"discontinuity": Discontinuity, "panel": Panel}
+_DESIGNS: dict[str, Callable[..., Question]] = {
+    "discontinuity": Discontinuity,
+    "panel": Panel,
+    "longitudinal": Longitudinal,
+}
 # A backslash in double quotes, or a word processor's quote or space outside any text or comment.
 _SLIP = re.compile(r"""[^#"']*("[^"\\]*\\|[\u00a0\u200b\u2018-\u201e])""")
 _LEVEL = str | float | bool
 _KEYWORDS = keys_of(Options, "second_cluster") | {"cluster": str | list[str]}
-_KEYWORDS |= {"treated": _LEVEL, "control": _LEVEL, "event": _LEVEL}
+_PLAN = _LEVEL | dict[str, _LEVEL] | list[_LEVEL | dict[str, _LEVEL]]
+_KEYWORDS |= {"treated": _PLAN, "control": _PLAN, "event": _LEVEL}
 _KEYWORDS |= {"censored": _LEVEL, "horizon": float}
 _KEYWORDS |= {"missing_codes": dict[str, list[_LEVEL] | _LEVEL]}
-_IDENTIFYING = {"adjust": str | list[str], "strategy": str}
-_OF_GRAPH = {"graph": str, "treatment": str, "outcome": str, "latent": list[str], **_IDENTIFYING}
+_IDENTIFYING = {"adjust": str | list[str], "strategy": str, "through": str | list[str]}
+_GRAPH = {"graph": str, "latent": list[str], "selected": list[str]}
+_OF_GRAPH = {**_GRAPH, "treatment": str | list[str], "outcome": str, **_IDENTIFYING}
 # At the top of a file, these are the defaults of every estimate.
 _INHERITED = {"method": str, **_KEYWORDS, "checks": bool | list[Any], "sensitivity": bool | Table}
 _TOP = {
@@ -129,13 +135,19 @@ class _Planner:
     def estimand(self, **changes: Any) -> Question:
         settings = self.settings | changes
         if "design" in settings:
-            if extra := [key for key in _OF_GRAPH if key in settings]:
+            design = settings["design"]
+            has_graph = "period" in design or design.get("type") == "longitudinal"
+            if extra := [k for k in _OF_GRAPH if k in settings and not (has_graph and k in _GRAPH)]:
                 raise StudyError(
                     f"[design] takes the place of the graph, and names its own columns. Remove "
                     f"{listing(extra)}, or move {'it' if len(extra) == 1 else 'them'} there."
                 )
+            if has_graph and "graph" in settings:
+                design = design | {"graph": read_graph(self.folder, settings)}
+            elif has_graph:
+                raise StudyError('It has no graph. Add graph = "graph.dot" at the top.')
             with within("[design]"):
-                estimand = _design(settings["design"])
+                estimand = _design(design)
         elif "graph" in settings:
             estimand = read_estimand(self.folder, settings)
         else:
@@ -156,6 +168,9 @@ class _Planner:
         method = _method(estimand, asked.get("method"), own, keys)
         keywords = _among(asked, _KEYWORDS)
         Options(**keywords)
+        if estimand.strategy not in ("sequential", "longitudinal", "general"):
+            levels = dict.fromkeys(["treated", "control"], _LEVEL)
+            require_keys(_among(keywords, levels), levels)
         if "target" in keywords:
             require_choice(f"{method.name}'s target", keywords["target"], method.targets)
         checks = asked.get("checks", True)
@@ -198,7 +213,7 @@ def _require_in_place(settings: Table) -> None:
     for table in _estimate_tables(settings):
         has_model = table.get("method", settings.get("method")) == "partially_linear"
         below |= table.keys() - ({"treatment"} if has_model else set())
-    for key in ("title", "data", "graph", "treatment", "latent", "dose_response"):
+    for key in ("title", "data", "graph", "treatment", "latent", "selected", "dose_response"):
         if key in below:
             raise StudyError(f"{key} is below a [table], and so part of it. Move it to the top.")
 
@@ -213,7 +228,7 @@ def _design(table: Table) -> Question:
     likeliest = max(_DESIGNS, key=lambda name: len(keys_of(_DESIGNS[name]).keys() & options))
     require_choice("type", name := options.pop("type", likeliest), tuple(_DESIGNS))
     # The design judges its own cutoff, which may be a date in several spellings.
-    return built(_DESIGNS[name], options, {"cutoff": lambda value: value})
+    return built(_DESIGNS[name], options, dict.fromkeys(["cutoff", "graph"], lambda value: value))
 
 
 def _method(estimand: Question, name: str | None, table: Table, keys: Table) -> Method:

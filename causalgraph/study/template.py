@@ -68,7 +68,7 @@ _COMMENTS = {
     "codes": "Columns of numbers that are codes, not amounts.",
     "gaps": "No value is missing.",
 }
-_IDENTIFYING = ("latent", "strategy", "adjust")
+_IDENTIFYING = ("latent", "selected", "strategy", "through", "adjust")
 _ADJUST = '# adjust = "minimal"   # or "optimal", the default, or a list of names\n'
 _CURVE = "# dose_response = true # the mean outcome at every level or dose\n"
 _SENSITIVITY = """

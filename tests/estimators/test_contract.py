@@ -34,6 +34,9 @@ TIES = np.random.default_rng(0).integers(ROWS, size=(ROWS, 2))
 GRAPHS = {
     "instrument": "{x g} -> {z t y}; z -> t -> y; t <-> y",
     "frontdoor": "t -> m -> y; t <-> y",
+    "mediation": "{x g} -> {t m y}; t -> m -> y",
+    "sequential": "{x g} -> {t y}; t -> m -> {z y}; z -> y",
+    "general": "g -> {t y}; t -> y",
 }
 
 
@@ -46,6 +49,8 @@ def data_for(strategy):
     t = rng.random(ROWS) < expit(
         0.5 * x + 0.3 * g - 0.5 + 3 * (z - 0.5) * (strategy == "instrument")
     )
+    if strategy == "longitudinal":
+        unit, time = np.divmod(np.arange(ROWS), 2)
     if strategy == "panel":
         t = (unit < 4) & (time > 6)
     if strategy == "discontinuity":
@@ -61,7 +66,11 @@ def estimand_of(strategy):
         return cg.Panel("unit", "time", "t", "y")
     if strategy == "discontinuity":
         return cg.Discontinuity("x", 0, "y")
-    estimand = cg.identify(cg.Graph(GRAPHS.get(strategy, "{x g} -> {t y}; t -> y")), "t", "y")
+    graph = cg.Graph(GRAPHS.get(strategy, "{x g} -> {t y}; t -> y"))
+    if strategy == "longitudinal":
+        return cg.Longitudinal(graph, "unit", "time", "t", "y")
+    asked = {"mediation": {"through": "m"}, "general": {"strategy": "general"}}.get(strategy, {})
+    estimand = cg.identify(graph, ["t", "z"] if strategy == "sequential" else "t", "y", **asked)
     return cg.Network(estimand, TIES, "id") if strategy == "network" else estimand
 
 
@@ -119,7 +128,7 @@ def test_labels_do_not_matter(name, strategy):
 @every_method
 def test_it_streams_if_it_says_so(name, strategy):
     partitioned = dd.from_pandas(data_for(strategy), npartitions=2)
-    if METHODS[name].streams and strategy != "network":
+    if METHODS[name].streams and strategy in ("backdoor", "instrument"):
         assert_unchanged(name, strategy, partitioned)
     else:
         with pytest.raises(cg.MethodError, match="all rows at once"):

@@ -25,7 +25,7 @@ def test_marks_name_the_treatment_and_the_outcome():
     [
         ("t -> y; t <-> y", {}, "t <-> y stays open. Measuring the common cause of t and y"),
         ("u [latent]; t <- u -> y; t -> y", {}, "t <- u -> y stays open. Measuring u"),
-        ("y -> t", {}, "outcome causes the treatment"),
+        ("y -> t", {"strategy": "backdoor"}, "outcome causes the treatment"),
         ("t -> m -> y", {"adjust": ["m"]}, "m is a mediator, on the path t -> m -> y"),
         ("t -> y -> d", {"adjust": ["d"]}, "d is an effect of the outcome"),
         ("t <-> c <-> y <- t", {"adjust": ["c"]}, "c, which is a collider, .* t <-> c <-> y"),

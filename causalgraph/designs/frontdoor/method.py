@@ -6,22 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
 from causalgraph.data.block import Floats
 from causalgraph.data.sample import Sample
-from causalgraph.designs.frontdoor.formula import Formula, Plan, arm_formula, dose_formula
+from causalgraph.designs.frontdoor.formula import Plan
 from causalgraph.designs.frontdoor.support import choose_plan, require_own_variation, supports
 from causalgraph.designs.iv.compliers import dose_step, refuse_weighted_gaps
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.diagnostics.targets import TARGETS, in_arm
 from causalgraph.errors import DataError, OverlapError, listing
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.fit import Fit, whose_rows
+from causalgraph.estimators.fit import whose_rows
+from causalgraph.estimators.iterated import Levels, TracedFit, renumbered, solved
 from causalgraph.estimators.method import Method, Request
 from causalgraph.estimators.scores import Task
 from causalgraph.inference.covariance import Covariance, sandwich
-from causalgraph.inference.estimates import Estimates
 
 _NUDGE = 1e-3  # of a dose's standard deviation, to either side, for a slope
 _FEWEST_ROWS = 10  # in an arm, for a model
@@ -41,18 +39,13 @@ class FrontdoorEffect(Effect):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FrontdoorFit(Fit):
+class FrontdoorFit(TracedFit):
     """The two mean outcomes; for a dose, their difference alone."""
 
     result: Any = FrontdoorEffect
 
-    solved: Estimates
     plan: Plan
     task: Task
-
-    @property
-    def estimates(self) -> Estimates:
-        return self.solved
 
     def covariance(self, gradient: Floats) -> Covariance:
         is_textbook = self.plan.is_exact and not self.sample.is_clustered
@@ -89,53 +82,52 @@ class Frontdoor(Method):
         refuse_weighted_gaps(request)
         estimand, options = request.estimand, request.options
         task = Task(TARGETS[options.target], options.seed)
+        sample = renumbered(sample, "Frontdoor")
         plan = choose_plan(sample, estimand.mediators, estimand.adjustment)
         _require_rows(plan)
         if not plan.is_exact:
             require_own_variation(plan)
+        block = sample.whole("Frontdoor")
         if sample.arms:
-            formula, factor = arm_formula(plan, task.target.weight), 1.0
+            means, weights = (
+                plan.means((0, 1), task.target.weight(block)),
+                in_arm(block, 2) * block.w,
+            )
             comparison = f"{sample.treatment} = {sample.arms[1]} against {sample.arms[0]}"
         else:
-            formula, factor, comparison = _dose(request, plan)
-        means, influence = formula.solve()
-        solved = Estimates(means, formula.sample, influence, lambda b: in_arm(b, 2) * b.w)
-        if not sample.arms:
-            steps = factor * np.array([[-1.0, 1.0]])
-            solved = Estimates(means, formula.sample, influence).transform(steps @ means, steps)
+            doses, factor, comparison = _doses(request, block.t)
+            low, high = plan.means(doses, block.w)
+            means, weights = [(high - low) * factor], block.w[None]
+        values, influence = solved(means, sample.n)
         fitted = "the means of exact cells" if plan.is_exact else "spline regressions"
         return FrontdoorFit(
             sample=sample,
-            values=solved.values,
+            values=values,
+            influence=influence,
+            weights=weights,
             comparison=comparison,
             population=task.target.in_words(sample) + whose_rows(sample, options),
             notes=(f"Traced through {listing(estimand.mediators)}, by {fitted}.",),
-            solved=solved,
             plan=plan,
             task=task,
         )
 
 
-def _dose(request: Request, plan: Plan) -> tuple[Formula, float, str]:
-    """A dose's formula, the factor that turns its difference into the effect, and its name."""
+def _doses(request: Request, doses: Floats) -> tuple[Sequence[Levels], float, str]:
+    """The doses to compare, the factor from their difference to the effect, and its name."""
     request.refuse("scale", "target", why="a dose has no two groups of rows to compare")
-    name, options, doses = plan.sample.treatment, request.options, plan.sample.whole("Frontdoor").t
+    name, options = request.estimand.treatment, request.options
     _, comparison = dose_step(name, options)
     if options.treated is None:
         nudge = _NUDGE * float(doses.std())
-        return (
-            dose_formula(plan, lambda b: b.t - nudge, lambda b: b.t + nudge),
-            0.5 / nudge,
-            comparison,
-        )
+        return (doses - nudge, doses + nudge), 0.5 / nudge, comparison
     low, high = float(options.control), float(options.treated)
     if min(low, high) < doses.min() or max(low, high) > doses.max():
         raise OverlapError(
             f"{name} runs from {doses.min():g} to {doses.max():g}, so the data say nothing of "
             f"{comparison}. Compare doses within that range."
         )
-    ends = (lambda b: np.full(len(b), low)), (lambda b: np.full(len(b), high))
-    return dose_formula(plan, *ends), 1.0, comparison
+    return (low, high), 1.0, comparison
 
 
 def _require_rows(plan: Plan) -> None:

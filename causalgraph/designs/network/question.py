@@ -11,7 +11,7 @@ from causalgraph.designs.network.effects import NetworkAnalysis
 from causalgraph.errors import MethodError, listing
 from causalgraph.graph import Graph
 from causalgraph.identification import Estimand, Question
-from causalgraph.identification.question import NO_INTERFERENCE
+from causalgraph.identification.question import NO_INTERFERENCE, only_selected
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -103,6 +103,9 @@ class Network(Question):
     def _held(self) -> str:
         own = listing(self.adjustment)
         return f"degree, and in their own and their neighbours' {own}" if own else "degree"
+
+    def reach(self, target: str) -> str:
+        return only_selected(self.graph.marks["selected"])
 
     def summary(self) -> str:
         return (

@@ -14,6 +14,7 @@ from .refits import PlaceboTreatment as PlaceboTreatment
 from .refits import RandomCommonCause as RandomCommonCause
 from .refits import Subset as Subset
 from .simulated_outcome import SimulatedOutcome as SimulatedOutcome
+from .steps import StepBalance as StepBalance
 from .synthetic import FitBefore as FitBefore
 from .synthetic import LeaveOneOut as LeaveOneOut
 from .synthetic import PlaceboInTime as PlaceboInTime

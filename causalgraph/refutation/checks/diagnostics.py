@@ -111,7 +111,9 @@ class Overlap(Check):
             )
             return Verdict("inconclusive", message, share, table=overlap.table)
         advice = "; name doses nearer the middle, or leave such rows out"
-        if sample.arms:
+        if offers(effect, "fit.steps"):
+            advice = "; see the table for the step at fault"
+        elif sample.arms:
             columns = listing(separating_columns(sample.pilot)) or "the scores"
             advice = f" where the groups are parted by {columns}; trim, or use target='ato'"
         message = (

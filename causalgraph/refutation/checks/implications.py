@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,7 @@ from causalgraph.estimators.method import Request
 from causalgraph.graph import Graph
 from causalgraph.graph.d_separation import Independence
 from causalgraph.identification import Estimand, identify
+from causalgraph.identification.estimand import Pathway, Strategy
 from causalgraph.refutation.check import Check, Trial, offers
 from causalgraph.refutation.independence import Residuals, dependence
 from causalgraph.refutation.rows import fetch, in_memory, on_frame, on_rows, positions, spare_name
@@ -47,7 +48,7 @@ class Implications(Check):
     share: ClassVar[float] = 4.0
 
     def applies(self, effect: Any) -> bool:
-        return hasattr(effect.estimand, "graph")
+        return hasattr(effect.estimand, "graph") and effect.estimand.strategy != "longitudinal"
 
     def run(self, effect: Any, trial: Trial) -> Verdict:
         # A network's estimand holds that of one unit.
@@ -60,10 +61,11 @@ class Implications(Check):
                 "should be unrelated to one of them, such as a side outcome."
             )
             return Verdict("inconclusive", message)
+        unnamed = replace(request.options, treated=None, control=None)
         given = (
             effect.fit.given
             if offers(effect, "fit.given")
-            else prepare(request.source, request.options, None, None, [estimand.treatment])
+            else prepare(request.source, unnamed, None, None, estimand.treatments)
         )
         rows = in_memory(given)
         frame = fetch(request, rows, estimand.graph.measured)
@@ -98,7 +100,7 @@ class Implications(Check):
 
 
 def _key_nodes(estimand: Estimand) -> list[str]:
-    return [estimand.treatment, estimand.outcome, *estimand.mediators, *estimand.instruments]
+    return [*estimand.treatments, estimand.outcome, *estimand.mediators, *estimand.instruments]
 
 
 def _implied(request: Request, among: frozenset[Any]) -> list[Independence]:
@@ -192,7 +194,7 @@ def _direct_links(
     for pair in _pairs(table):
         if pair in broken or suspects.intersection(pair):
             adjusted = {*given[pair], *estimand.adjustment}.difference(pair)
-            options = [adjusted | {estimand.treatment}.difference(pair), adjusted, {*given[pair]}]
+            options = [adjusted | {*estimand.treatments}.difference(pair), adjusted, {*given[pair]}]
             held = next(each for each in options if estimand.graph.separated(*pair, each))
             wider.append((*pair, tuple(sorted(held))))
     again = test(wider)
@@ -207,7 +209,7 @@ def _meaning(
     estimand: Estimand, pair: Pair, given: tuple[str, ...], direct: set[Pair]
 ) -> tuple[bool, str]:
     """Whether a link can bias the effect, and a clause that says what would explain it."""
-    graph, ends, (a, b) = estimand.graph, (estimand.treatment, estimand.outcome), pair
+    graph, ends, (a, b) = estimand.graph, (estimand.treatments[0], estimand.outcome), pair
     node = b if a in _key_nodes(estimand) else a
     if pair not in direct:
         held = [name for name in (*estimand.adjustment, ends[0]) if name not in (*pair, *given)]
@@ -259,9 +261,11 @@ def _repaired(graph: Graph, edge: Pair | None = None, confounded: Sequence[str] 
 
 def _is_identified(estimand: Estimand, graph: Graph) -> bool:
     """Whether the estimand's formula identifies the effect in another graph."""
-    ends = estimand.treatment, estimand.outcome
+    if isinstance(estimand, Pathway):
+        return not estimand.in_graph(graph).problem()
+    ends, strategy = (estimand.treatment, estimand.outcome), cast("Strategy", estimand.strategy)
     try:
-        found = identify(graph, *ends, adjust=estimand.adjustment, strategy=estimand.strategy)
+        found = identify(graph, *ends, adjust=estimand.adjustment, strategy=strategy)
     except NotIdentifiable:
         return False
     return set(estimand.columns) <= set(found.columns)

@@ -36,7 +36,7 @@ from causalgraph.models.terms import read_terms
 from causalgraph.refutation.check import offers
 from causalgraph.refutation.rows import at_own_treatment, default_estimator, outcome_models
 
-Basis = Literal["least_squares", "riesz"]
+Basis = Literal["least_squares", "riesz", "mediator"]
 
 MULTIPLES = (1, 2, 3)
 # In standard errors. A bias of a half leaves a 95% interval covering 92% (Cochran 1977).

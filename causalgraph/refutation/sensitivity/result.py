@@ -13,6 +13,7 @@ from causalgraph.display.axes import CONTROL, MUTED, TREATED, axes, label
 from causalgraph.display.text import Printable, number
 from causalgraph.errors import MethodError, listing, suggestion
 from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.estimate import conclude
 from causalgraph.models.terms import as_names
 from causalgraph.refutation.check import offers
 from causalgraph.refutation.refute import require_effect
@@ -24,6 +25,7 @@ from causalgraph.refutation.sensitivity.bounds import (
     holds_no_effect,
     with_collinear,
 )
+from causalgraph.refutation.sensitivity.mediator import mediator_bound
 from causalgraph.refutation.sensitivity.ratios import e_value, gamma
 from causalgraph.values import Result, plain
 
@@ -46,7 +48,7 @@ class Sensitivity(Printable, Result):
 
     @property
     def basis(self) -> Basis | None:
-        """The bound behind the robustness values: "least_squares", or the general "riesz"."""
+        """The bound behind the robustness values: "least_squares", "riesz" or "mediator"."""
         return self.bound.basis if self.bound else None
 
     @property
@@ -64,6 +66,11 @@ class Sensitivity(Printable, Result):
         """What a confounder could do, by multiple of the benchmark's strength; None without one."""
         return None if self._bounds is None else self._bounds.copy()
 
+    @property
+    def _cause(self) -> str:
+        estimand = self.effect.estimand
+        return listing(estimand.mediators if self.basis == "mediator" else [estimand.treatment])
+
     def sentence(self) -> str:
         """The robustness values in words, for a reviewer."""
         if self.bound is None:
@@ -80,8 +87,8 @@ class Sensitivity(Printable, Result):
         )
         return (
             f"A hidden confounder would have to explain {self.robustness_value:.1%} of the "
-            f"remaining variance of both {estimand.treatment} and {estimand.outcome} to bring the "
-            f"estimate to {null}, {rest}."
+            f"remaining variance of both {self._cause} and {estimand.outcome} to bring the "
+            f"{'indirect effect' if self.basis == 'mediator' else 'estimate'} to {null}, {rest}."
         )
 
     def sections(self) -> list[str | pd.DataFrame]:
@@ -99,7 +106,7 @@ class Sensitivity(Printable, Result):
         if len(self.bounds) < len(MULTIPLES):
             parts.append(
                 f"None can be {_times(len(self.bounds) + 1)} as strong as {benchmark}: it would "
-                "explain more than all of the treatment."
+                f"explain more than all of {self._cause}."
             )
         return parts
 
@@ -138,7 +145,7 @@ class Sensitivity(Printable, Result):
             ax.annotate(text, (place[0], place[1]), (6, 2), textcoords="offset points")
         estimand = self.effect.estimand
         weights = "the weights for " * (self.basis == "riesz")
-        ax.set_xlabel(f"Confounder's partial R² with {weights}{label(estimand.treatment)}")
+        ax.set_xlabel(f"Confounder's partial R² with {weights}{label(self._cause)}")
         ax.set_ylabel(f"Confounder's partial R² with {label(estimand.outcome)}")
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
         return ax
@@ -148,7 +155,8 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
     """How strong a hidden confounder would have to be to overturn an adjusted effect.
 
     `benchmark` is a column of the adjustment set, or several taken together: `bounds` then says
-    what a confounder one, two or three times as strong could do.
+    what a confounder one, two or three times as strong could do. With mediation, the confounder is
+    one of the mediators and the outcome, and the effect is the indirect one.
 
     >>> data = pd.DataFrame({"t": [0, 1] * 50, "y": [0, 1, 1, 1, 0, 0, 0, 1, 1, 1] * 10})
     >>> effect = cg.estimate(cg.identify(cg.Graph("t -> y"), "t", "y"), data, scale="ratio")
@@ -157,19 +165,14 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
     """
     require_effect(effect)
     estimand = effect.estimand
-    if not offers(effect, "fit.given") or estimand.strategy == "network":
+    is_mediated = offers(effect, "parts")
+    if not (is_mediated or offers(effect, "fit.given")) or estimand.strategy == "network":
         raise MethodError(
             "Sensitivity is about confounders left out of an adjustment set between independent "
             f"rows, so it does not apply to {estimand.strategy} effects. The checks of cg.refute "
             "test their design."
         )
-    sample, has_bound = effect.fit.given, offers(effect, "fit.task", "means")  # type: ignore[attr-defined]
-    has_bound &= not offers(effect, "horizon")  # a censored outcome has no residual variance
     named = () if benchmark is None else as_names(benchmark, "benchmark")
-    if named and not has_bound:
-        raise MethodError(
-            "This effect has only an E-value, which takes no benchmark. Leave it out."
-        )
     for name in named:
         if name not in estimand.adjustment:
             raise MethodError(
@@ -177,6 +180,14 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
                 f"({listing(estimand.adjustment, 12) or 'it is empty'})."
                 f"{suggestion(name, estimand.adjustment)} Name a column that was adjusted for."
             )
+    if is_mediated:
+        return _of_mediators(effect, named)
+    sample, has_bound = effect.fit.given, offers(effect, "fit.task", "means")  # type: ignore[attr-defined]
+    has_bound &= not offers(effect, "horizon")  # a censored outcome has no residual variance
+    if named and not has_bound:
+        raise MethodError(
+            "This effect has only an E-value, which takes no benchmark. Leave it out."
+        )
     names = with_collinear(sample, named) if named else ()
     bound, table = bound_of(effect, names) if has_bound else (None, None)
     e, (largest, on_gamma) = e_value(effect, sample), gamma(effect)
@@ -200,6 +211,29 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
         benchmark=names,
         _bounds=table,
         notes=(*notes, *on_gamma),
+    )
+
+
+def _of_mediators(effect: Any, benchmark: tuple[str, ...]) -> Sensitivity:
+    """The sensitivity of the indirect effect, as a difference."""
+    indirect = conclude(effect.request.with_options(scale="difference"), effect.indirect.fit)
+    bound, table = mediator_bound(effect, benchmark)
+    rho = np.sin(np.arctan2(abs(bound.difference), np.sqrt(bound.sigma2 * bound.nu2)))
+    note = (
+        f"This is about the indirect effect of {number(bound.difference)}, as a difference. The "
+        "direct effect would move as far the other way, and their sum not at all. It treats the "
+        "confounder's bias as that of a slope. The errors of the mediator and the outcome would "
+        f"need a correlation of {rho:.2f} in size (Imai, Keele and Yamamoto 2010)."
+    )
+    return Sensitivity(
+        effect=indirect,
+        bound=bound,
+        e_value=np.nan,
+        e_value_interval=np.nan,
+        gamma=None,
+        benchmark=benchmark,
+        _bounds=table,
+        notes=(note,),
     )
 
 

@@ -1,0 +1,79 @@
+"""Bias, coverage and time of mediation, plans and a general formula.
+
+python -m benchmarks.pathways [mediation | plans | general] [studies] [rows]
+python -m benchmarks.pathways [time | scale]
+"""
+
+import sys
+import warnings
+from functools import partial
+
+import numpy as np
+
+import causalgraph as cg
+from benchmarks.timing import seconds, timed
+from tests.simulations import pathways as studies
+
+
+def row(name, effects, truth):
+    errors = np.array([effect.value - truth for effect in effects])
+    covered = np.mean([effect.ci[0] <= truth <= effect.ci[1] for effect in effects])
+    se, spread = np.sqrt(np.mean([effect.se**2 for effect in effects])), errors.std()
+    print(f"| {name} | {errors.mean() / spread:.2f} | {se / spread:.2f} | {covered:.1%} |")
+
+
+def mediation(count=400, rows=2000, kinds=studies.MEDIATIONS):
+    for kind in kinds:
+        found = {"direct": [], "indirect": [], "proportion": []}
+        for seed in range(count):
+            data, estimand, truth = studies.mediation_study(np.random.default_rng(seed), kind, rows)
+            effect = cg.estimate(estimand, data)
+            for name, each in found.items():
+                each.append(getattr(effect, name).inference)
+        for name, each in found.items():
+            row(f"{kind} | {name}", each, truth[name])
+
+
+def plans(count=400, rows=2000, designs=((1, False), (1, True), ("rule", True))):
+    for plan, dropout in designs:
+        found, treated = [], studies.RULE if plan == "rule" else plan
+        for seed in range(count):
+            rng = np.random.default_rng(seed)
+            data, design = studies.longitudinal_study(rng, rows, dropout=dropout)
+            found.append(cg.estimate(design, data, treated=treated).inference)
+        name = f"{'the rule' if plan == 'rule' else 'always'}{', with dropout' * dropout}"
+        row(name, found, studies.plan_mean(plan) - studies.plan_mean(0))
+
+
+def general(count=1000, rows=2000):
+    drawn = [studies.napkin_study(np.random.default_rng(seed), rows) for seed in range(count)]
+    row("napkin", [cg.estimate(estimand, data) for data, estimand, _ in drawn], drawn[0][2])
+
+
+def time():
+    rng = np.random.default_rng(0)
+    for kind in studies.MEDIATIONS:
+        data, estimand, _ = studies.mediation_study(rng, kind, 10_000)
+        print(f"| mediation, {kind} | {seconds(partial(cg.estimate, estimand, data), 1):.2f} |")
+    for dropout in (False, True):
+        data, design = studies.longitudinal_study(rng, 10_000, dropout=dropout)
+        name = f"five periods{', with dropout' * dropout}"
+        print(f"| {name} | {seconds(partial(cg.estimate, design, data)):.2f} |")
+
+
+def scale():
+    for units, periods, habit in ((10_000, 50, 4.0), (1_000_000, 5, 1.0)):
+        rng = np.random.default_rng(0)
+        data, design = studies.longitudinal_study(rng, units, periods, habit=habit)
+        took, effect = timed(partial(cg.estimate, design, data), most=1)
+        truth = studies.plan_mean(1, periods) - studies.plan_mean(0, periods)
+        print(
+            f"| {units:,} x {periods} | {took:.0f} | {effect.value - truth:.3f} | {effect.se:.3f} |"
+        )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", cg.CausalGraphWarning)
+    job, *sizes = sys.argv[1:] or ["time"]
+    jobs = {each.__name__: each for each in (mediation, plans, general, time, scale)}
+    jobs[job](*map(int, sizes))

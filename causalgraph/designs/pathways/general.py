@@ -1,0 +1,221 @@
+"""The ID algorithm's formula, with the shares and means of the sample's cells plugged in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache, partial, reduce
+from math import prod
+from operator import mul
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from causalgraph.data.block import Floats, Mask
+from causalgraph.data.sample import Sample
+from causalgraph.data.sums import sums_by
+from causalgraph.designs.pathways.plans import PLANS, read_units
+from causalgraph.designs.pathways.rules import Treatment, decoded, in_words, is_rule, read_plans
+from causalgraph.errors import Caveat, DataError, MethodError, OverlapError, listing
+from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.fit import whose_rows
+from causalgraph.estimators.iterated import TracedFit, solved
+from causalgraph.estimators.method import Method, Request
+from causalgraph.identification.formula import Factor, Formula, Probability
+from causalgraph.inference.traced import Traced
+
+_MOST_NUMBERS = 20  # different ones, in a column that is not declared a category
+_MOST_CELLS = 2**22
+_FEW_ROWS = 5  # in a cell (Cochran 1954)
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class GeneralEffect(Effect):
+    """An effect from a general formula."""
+
+    labels: tuple[Any, Any]
+
+    @property
+    def means(self) -> dict[Any, float]:
+        """The mean outcome under each level; with several treatments, under each plan."""
+        return dict(zip(self.labels, self.fit.values.tolist(), strict=True))
+
+    def details(self) -> dict[str, Any]:
+        return {"means": self.means}
+
+
+@dataclass(frozen=True)
+class PlugIn(Method):
+    """A general formula, with each probability and mean taken from the cells of the sample.
+
+    It is the default for a general estimand. Every column but the outcome must hold categories.
+
+    >>> data = pd.DataFrame({"t": [0, 1] * 6, "y": range(12)})
+    >>> estimand = cg.identify(cg.Graph("t -> y"), "t", "y", strategy="general")
+    >>> round(cg.estimate(estimand, data, cg.PlugIn()).value, 6)
+    1.0
+    """
+
+    strategies: ClassVar[tuple[str, ...]] = ("general",)
+    targets: ClassVar[tuple[str, ...]] = ("ate",)
+    checks: ClassVar[tuple[str, ...]] = ("implications",)
+
+    def describe(self) -> str:
+        return (
+            "The formula of the ID algorithm was evaluated with the shares and means of the "
+            "sample's cells, and its standard error comes from the delta method."
+        )
+
+    def prepare(self, request: Request) -> Sample:
+        estimand = request.estimand
+        if request.options.missing == "weight":
+            request.refuse("missing", why="the formula has no term for it; missing='drop' works")
+        return read_units(request, [name for name in estimand.columns if name != estimand.outcome])
+
+    def fit(self, sample: Sample, request: Request) -> TracedFit:
+        estimand, options, cells = request.estimand, request.options, _Cells(sample)
+        names, block = estimand.treatments, cells.block
+        plans: list[dict[str, Any]] = [{}, {}]
+        for name, pair in zip(names, read_plans(options, len(names)), strict=True):
+            if any(map(is_rule, pair)):
+                raise MethodError("A general formula is for fixed levels, not rules. Name levels.")
+            treatment = Treatment.read(request.source, options, name, [pair])
+            if len(names) == 1 and len(treatment.arms) == 2 and pair.count(None) == 1:
+                named = treatment.levels.require(pair[pair[0] is None], "treatment")
+                other = treatment.arms[treatment.arms[0] == named]
+                pair = tuple(other if item is None else item for item in pair)
+            for plan, item in enumerate(pair):
+                plans[plan][name] = treatment.levels.require(
+                    treatment.settled(item, bool(plan)), "treatment"
+                )
+        if plans[0] == plans[1]:
+            raise MethodError(f"treated= and control= are both {plans[0]}. Change one of them.")
+        table, means, weights = cells.formula(estimand.expression), [], []
+        for plan_levels in plans:
+            got = np.all([decoded(sample, block, n) == v for n, v in plan_levels.items()], axis=0)
+            if not got.any():
+                words = listing(in_words(*each) for each in plan_levels.items())
+                raise OverlapError(f"No usable row has {words}. Compare levels that occur.")
+            # The formula holds at any value of some nodes. Each counts as often as it occurs here.
+            weights.append(block.w * got)
+            shares = cells.total([*names, *estimand.arbitrary], weights[-1]) / weights[-1].sum()
+            means.append((table * shares).sum(tuple(range(shares.ndim))))
+        values, influence = solved(means, sample.n)
+        control, treated = ("; ".join(in_words(*each) for each in plan.items()) for plan in plans)
+        comparison, labels = f"({treated}) against ({control})", PLANS
+        if len(names) == 1:
+            labels = plans[0][names[0]], plans[1][names[0]]
+            comparison = f"{treated} against {labels[0]}"
+        caveats = list(cells.caveats.values())[:1]
+        if estimand.is_null:
+            values, influence = values[[0, 0]], influence[[0, 0]]
+            caveats = [Caveat(f"{estimand.summary()} The data play no part: check its arrows.")]
+        return TracedFit(
+            sample=sample,
+            values=values,
+            result=partial(GeneralEffect, labels=labels),
+            influence=influence,
+            weights=np.array(weights),
+            groups=np.eye(2, dtype=bool),
+            comparison=comparison,
+            population=f"all {sample.n:,} rows{whose_rows(sample, options)}",
+            caveats=tuple(caveats),
+        )
+
+
+class _Cells:
+    """The sample as tables, which have an axis for each column but the outcome."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.block, self.outcome, self.names = (
+            sample.whole("PlugIn"),
+            sample.outcome,
+            sample.covariates,
+        )
+        coded = {n: pd.factorize(decoded(sample, self.block, n)) for n in self.names}
+        self.codes, self.labels = ({n: each[at] for n, each in coded.items()} for at in (0, 1))
+        for name, labels in self.labels.items():
+            if name not in sample.levels and len(labels) > _MOST_NUMBERS:
+                raise DataError(
+                    f"A general formula is estimated on categories, and {name!r} holds "
+                    f"{len(labels):,} different numbers. Group them into a few levels."
+                )
+        if (count := prod(max(len(labels), 2) for labels in self.labels.values())) > _MOST_CELLS:
+            raise DataError(
+                f"{listing(self.names)} make {count:,} cells, and the limit is {_MOST_CELLS:,}. "
+                "Merge levels."
+            )
+        self.caveats: dict[Factor, Caveat] = {}
+        self._factor = cache(self._evaluate)
+
+    def total(self, names: Any, values: Floats) -> Floats:
+        """The sum of some values in each cell of these columns."""
+        shape = [len(self.labels[name]) if name in names else 1 for name in self.names]
+        places = np.ravel_multi_index(self._index(names), shape)
+        sums = sums_by(np.broadcast_to(places, len(values)), values[None], prod(shape))
+        return sums.reshape(shape)
+
+    def formula(self, formula: Formula) -> Traced:
+        """A formula's table."""
+        parts, is_undefined = [], np.zeros([1] * len(self.names), bool)
+        for factor, power in sorted(formula, key=lambda each: sorted(each[0].free)):
+            table = self._factor(factor)
+            if power < 0:
+                is_undefined = is_undefined | (table.values == 0)
+                table += table.values == 0
+            parts.append(table**power)
+        whole = reduce(mul, parts)
+
+        def checked(derivative: Floats) -> Floats:
+            self._require(is_undefined, derivative)
+            return derivative
+
+        return Traced(whole.values, (whole, checked))
+
+    def _evaluate(self, factor: Factor) -> Traced:
+        if not isinstance(factor, Probability):
+            return self.formula(factor.body).sum(tuple(map(self.names.index, factor.over)))
+        given, w, y = factor.given, self.block.w, self.block.y
+        rows, weight = self.total(given, np.ones(len(w))), self.total(given, w)
+        is_mean, place = factor.node == self.outcome, self._index(given)
+        sums = self.total(given, w * y) if is_mean else self.total(factor.free, w)
+        # An empty cell gets a stand-in, and is refused if the estimate then depends on it.
+        table = np.where(rows > 0, sums / np.where(rows > 0, weight, 1), 1.0)
+
+        def influence(derivative: Floats) -> Floats:
+            axes = () if is_mean else (self.names.index(factor.node),)
+            needed = np.abs(derivative).sum(axes, keepdims=True)
+            self._require(rows == 0, needed)
+            if len(sparse := np.argwhere((needed > 0) & (rows < _FEW_ROWS))):
+                self.caveats[factor] = Caveat(
+                    f"Fewer than {_FEW_ROWS} rows have {self._cell(sparse[0], rows)}, which the "
+                    "formula needs, so the interval may be too short. Merge rare levels.",
+                    "positivity",
+                )
+            own = derivative[place] * y if is_mean else derivative[self._index(factor.free)]
+            mean = (derivative * table).sum(axes, keepdims=True)[place]
+            hc2 = np.sqrt(rows / np.maximum(rows - 1, 1))[place]
+            return w / weight[place] * (own - mean) * hc2  # type: ignore[no-any-return]
+
+        return Traced(table, own=influence)
+
+    def _require(self, is_undefined: Mask, derivative: Floats) -> None:
+        if len(lacking := np.argwhere(is_undefined & (derivative != 0))):
+            raise OverlapError(
+                f"The formula needs rows with {self._cell(lacking[0], is_undefined)}, and the data "
+                "have none. Merge a level with a similar one, or add rows."
+            )
+
+    def _cell(self, place: Any, table: Any) -> str:
+        values = (
+            (n, self.labels[n][at])
+            for n, at, size in zip(self.names, place, table.shape, strict=True)
+            if size > 1
+        )
+        return listing(
+            f"{name} = {value:g}" if isinstance(value, float) else f"{name} = {value}"
+            for name, value in values
+        )
+
+    def _index(self, names: Any) -> tuple[Any, ...]:
+        return tuple(self.codes[name] if name in names else 0 for name in self.names)

@@ -1,0 +1,269 @@
+"""From one row for each unit and period to the steps of a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from causalgraph.data.block import Array, Block, Floats, Ints, Mask, Roles
+from causalgraph.data.panel import changing, placed, require_fixed
+from causalgraph.data.prepare import prepare
+from causalgraph.data.sample import Sample
+from causalgraph.designs.pathways.plans import Decision, PlanEffect, PlanFit, fit_plans
+from causalgraph.designs.pathways.rules import Pair, Treatment, decoded, in_words, read_plans
+from causalgraph.designs.pathways.weights import models_of
+from causalgraph.errors import DataError, MethodError, NotIdentifiable, listing
+from causalgraph.estimators.iterated import Step
+from causalgraph.estimators.method import Request
+from causalgraph.identification import Longitudinal
+from causalgraph.identification.longitudinal import lagged, unlagged
+from causalgraph.identification.sequential import RULES_FAIL
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class LongitudinalEffect(PlanEffect):
+    """The effect of a plan over time, on the outcome of the last period."""
+
+    checks: ClassVar[tuple[str, ...]] = ("overlap", "step_balance")
+
+
+@dataclass(frozen=True, eq=False)
+class Visits:
+    """The columns by period and unit. A unit's values after it has left mean nothing."""
+
+    units: Sample  # with the last outcome, and the levels and centres of all columns
+    periods: pd.Index[Any]  # those that have a treatment
+    seen: Mask  # [period, unit], with a last row for whether the outcome is known
+    columns: Mapping[str, Mapping[int, Array]]  # by name and period, where it is known
+    baseline: tuple[str, ...]
+
+    def history(self, design: Longitudinal, at: int) -> Sample:
+        """The units seen in a period, with all that is known before its treatment."""
+        known = {
+            lagged(name, at - period): (name, values)
+            for name, by_period in self.columns.items()
+            for period, values in by_period.items()
+            if name not in self.baseline and period < at + (name in design.before)
+        }
+        known = {name: (name, self.columns[name][0]) for name in self.baseline} | known
+        columns = {key: values for key, (_, values) in known.items()}
+        block, long = self.units.whole("A plan"), self.units
+        block = replace(
+            block,
+            columns=columns | {design.treatment: self.columns[design.treatment][at]},
+            roles=Roles(),
+        )
+        names = {key: name for key, (name, _) in known.items()} | {
+            design.treatment: design.treatment
+        }
+        return replace(
+            self.units.with_rows(block if self.seen[at].all() else block.take(self.seen[at])),
+            covariates=tuple(columns),
+            levels={key: long.levels[name] for key, name in names.items() if name in long.levels},
+            centres={key: long.centres[name] for key, name in names.items()},
+            dates=tuple(key for key in columns if names[key] in long.dates),
+        )
+
+
+class LongitudinalAnalysis:
+    """A plan over the periods of a longitudinal design."""
+
+    def prepare(self, request: Request) -> Visits:
+        """The checked rows, arranged by period and unit."""
+        design, options = request.estimand, replace(request.options, treated=None, control=None)
+        outcome, drops = design.outcome, options.missing == "drop"
+        frame, row, periods, labels, constant = _read(request)
+        steps = len(periods) - (not design.is_immediate)
+        if steps < 1:
+            raise DataError(
+                f"The data hold one {design.period}, and the outcome needs a later one."
+            )
+        baseline = _baseline(design, constant, len(periods))
+
+        # The outcome may be blank in any row, and the other columns only after the last step.
+        alone = replace(options, missing="weight", weights=None, cluster=None, second_cluster=None)
+        outcomes = prepare(request.source.with_rows(frame), alone, None, outcome, ())
+        y, has_y = (
+            np.append(each, 0)[row] for each in outcomes.gather(lambda b: np.array([b.y, b.r]))
+        )
+        is_recorded = (has_y > 0) | (row < 0)
+        earlier = _earlier_outcomes(design, is_recorded[:-1], outcome in constant)
+        blank: Any = ~is_recorded[[*earlier, *[-1] * (options.missing != "weight")]].all(axis=0)
+        if blank.any() and not drops:
+            raise DataError(
+                f"{blank.sum():,} units, such as {design.unit} = {labels[blank][0]}, lack "
+                f"{outcome} in the last {design.period}, or in one that later treatments depend "
+                "on. Pass missing='drop' to leave them out, or missing='weight' to count a blank "
+                "last outcome as dropout."
+            )
+        wanted = row[:steps, ~blank][row[:steps, ~blank] >= 0]
+        variables, reading = (
+            [design.treatment, *design.covariates],
+            replace(options, missing="drop" if drops else "error"),
+        )
+        long = prepare(request.source.with_rows(frame.iloc[wanted]), reading, None, None, variables)
+        block, place = long.whole("A longitudinal design"), np.full(len(frame) + 1, -1)
+        place[wanted[block.row]] = np.arange(len(block))
+        is_whole = ((place[row[:steps]] >= 0) == (row[:steps] >= 0)).all(axis=0)
+        at, y, has_y = place[row[:steps, is_whole]], y[:, is_whole], has_y[-1, is_whole]
+        if not has_y.any():
+            raise DataError(
+                f"No complete unit has {outcome} in the last {design.period}. Add some."
+            )
+
+        columns = {
+            name: dict(enumerate(block.columns[name][at[: 1 if name in baseline else steps]]))
+            for name in variables
+        }
+        columns[outcome] = {period: y[period] for period in earlier}
+        units = replace(
+            _units(long, block.take(at[0]), outcomes, y[-1], has_y), n_given=len(labels)
+        )
+        return Visits(units, periods[:steps], np.vstack([at >= 0, has_y > 0]), columns, baseline)
+
+    def fit(self, visits: Visits, request: Request) -> PlanFit:
+        """The two plans' mean outcomes, had no unit dropped out."""
+        design, options, count = request.estimand, request.options, len(visits.periods)
+        pairs, name = _plans(request, count), design.treatment
+        histories = [visits.history(design, at) for at in range(count)]
+        known = list(dict.fromkeys(each for history in histories for each in history.covariates))
+        _require_readable(design, pairs, known)
+        models = models_of(request, [*known, name], [lagged(name, lag) for lag in range(1, count)])
+        treatment = Treatment.read(request.source, options, name, pairs)
+        decisions, words = [], []
+        for at, (history, pair) in enumerate(zip(histories, pairs, strict=True)):
+            block, seen, stays = history.whole("A plan"), visits.seen[at], visits.seen[at + 1]
+            codes = treatment.codes(decoded(history, block, name))
+            rows = history.with_rows(replace(block.with_column(name, codes), roles=Roles(name, "")))
+            rows = replace(
+                rows,
+                treatment=name,
+                arms=treatment.arms,
+                levels={k: v for k, v in rows.levels.items() if k != name},
+            )
+            step = Step(rows, visits.units.n, models, None if (seen == stays).all() else stays)
+            items = [treatment.settled(item, bool(plan)) for plan, item in enumerate(pair)]
+            last = decoded(history, block, lagged(name, 1)) if at else None
+            label = f"{design.period} {visits.periods[at]}"
+            decisions.append(Decision.of(label, step, treatment, items, last))
+            words.append([in_words(name, item) for item in items])
+        control, treated = (
+            f"({plan[0]}, in every {design.period})"
+            if len(set(plan)) == 1
+            else f"({'; '.join(plan)})"
+            for plan in zip(*words, strict=True)
+        )
+        fit = fit_plans(visits.units, decisions, f"{treated} against {control}", options)
+        lost, dropped = np.count_nonzero(~visits.seen[-1]), fit.n_dropped
+        clauses = [f"all {fit.n:,} units", *[f"had none of {lost:,} dropped out"] * bool(lost)]
+        clauses += [f"among those with complete data ({dropped:,} left out)"] * bool(dropped)
+        clauses += [f"weighted by {options.weights}"] * bool(options.weights)
+        return replace(fit, result=LongitudinalEffect, noun="units", population=", ".join(clauses))
+
+
+def _read(request: Request) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index[Any], set[str]]:
+    """The frame, its grid with the periods and units, and the columns that no unit changes."""
+    design, options = request.estimand, request.options
+    fixed = [name for name in (options.weights, *options.clusters, options.by) if name]
+    names = list(dict.fromkeys([*design.columns, *fixed, *options.categorical]))
+    table = request.source.table(names, identifiers=[design.unit, *options.clusters])
+    frame, places, periods, units, _ = placed(
+        table.whole("A longitudinal design"), design.unit, design.period, options.missing == "drop"
+    )
+    row, who = _grid(places, periods, units), places % len(units)
+    for name in fixed:
+        require_fixed(frame[name], who, units)
+    constant = {n for n in [*design.covariates, design.outcome] if not changing(frame[n], who).size}
+    return frame, row, periods, units, constant
+
+
+def _units(long: Sample, first: Block, outcomes: Sample, y: Floats, has_y: Floats) -> Sample:
+    """One row for each unit: the weight and clusters of its `first` row, and its last outcome."""
+    name, order = outcomes.outcome, np.arange(len(first))
+    columns = {key: first.columns[key] for key in filter(None, [long.second_cluster])} | {name: y}
+    cluster = first.cluster if long.is_clustered else order
+    block = Block(columns, first.w / first.w.mean(), has_y, cluster, order, Roles("", name))
+    return replace(
+        long.with_rows(block),
+        outcome=name,
+        covariates=(),
+        index=None,
+        is_binary=outcomes.is_binary,
+        centres={**long.centres, name: float(y @ has_y / has_y.sum())},
+        notes=tuple(dict.fromkeys([*long.notes, *outcomes.notes])),
+        units=outcomes.units,
+    )
+
+
+def _grid(places: Ints, periods: pd.Index[Any], units: pd.Index[Any]) -> Ints:
+    """The row of each period and unit, or -1 once the unit has left."""
+    counts = np.bincount(places, minlength=len(periods) * len(units)).reshape(len(periods), -1)
+    resumes = np.vstack([(counts[:-1] == 0) & (counts[1:] > 0), np.zeros(len(units), bool)])
+    faults = {
+        "several rows for {}. Keep one row for each": counts > 1,
+        "no row for {}, but has a later one. Fill in the gap, or leave out the rows after it, "
+        "which counts as dropout. If units start at different times, number each one's periods "
+        "from its own start": resumes,
+    }
+    for text, is_faulty in faults.items():
+        if is_faulty.any():
+            period, unit = np.argwhere(is_faulty)[0]
+            when = f"{periods.name} = {periods[period]}"
+            raise DataError(f"{units.name} = {units[unit]} has {text.format(when)}.")
+    row = np.full(counts.size, -1)
+    row[places] = np.arange(len(places))
+    return row.reshape(counts.shape)
+
+
+def _baseline(design: Longitudinal, constant: set[str], periods: int) -> tuple[str, ...]:
+    """The covariates that never change within a unit, and so were there from the start."""
+    names = constant.intersection(design.covariates)
+    if periods > 1 and (late := names & design.affected):
+        raise DataError(
+            f"{min(late)} never changes within a unit, but the graph says that {design.treatment} "
+            "affects it. Give each period's own value, or correct the graph."
+        )
+    return tuple(sorted(names - design.affected))
+
+
+def _earlier_outcomes(design: Longitudinal, is_recorded: Mask, is_constant: bool) -> Sequence[int]:
+    """The periods whose outcomes are adjusted for: all if they confound, else the complete ones."""
+    if not design.problem(sees_outcomes=False):
+        # One that never changes is the last outcome, repeated in each row.
+        return [] if is_constant else np.flatnonzero(is_recorded.all(axis=1)).tolist()
+    if is_constant and len(is_recorded):
+        raise DataError(
+            f"The graph says that {design.treatment} depends on earlier values of "
+            f"{design.outcome}, but no unit has two different ones. Give each period's own value."
+        )
+    return range(len(is_recorded))
+
+
+def _plans(request: Request, steps: int) -> list[Pair]:
+    """The plans' items. They may have one for a last period whose treatment comes too late."""
+    options = request.options
+    longest = max(
+        len(p) if isinstance(p, list | tuple) else 0 for p in (options.treated, options.control)
+    )
+    return read_plans(options, steps + (longest > steps and not request.estimand.is_immediate))[
+        :steps
+    ]
+
+
+def _require_readable(design: Longitudinal, pairs: Sequence[Pair], known: Sequence[str]) -> None:
+    """Raise unless the rules read what is known in time, and their effect is identified."""
+    items = [item for pair in pairs for item in pair]
+    reads = {item["when"] for item in items if isinstance(item, Mapping)}
+    if unknown := reads.difference(known):
+        latest = listing(sorted(known, key=lambda name: unlagged(name)[::-1]))
+        raise MethodError(
+            f"A rule reads {min(unknown)}, which is not known before a period's "
+            f"{design.treatment}. It can read {latest or 'nothing'}."
+        )
+    reads.update(known if any(map(callable, items)) else ())
+    if reads and (problem := design.problem({unlagged(name)[0] for name in reads})):
+        raise NotIdentifiable(f"{RULES_FAIL} {problem}")
