@@ -71,6 +71,26 @@ def _by_column(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, list[
     return codes or None
 
 
+def _fills(context: object, option: object, pairs: tuple[str, ...]) -> dict[str, str] | None:
+    values = _by_column(context, option, pairs)
+    return (values and {column: each[-1] for column, each in values.items()}) or None
+
+
+def _criteria(_: object, __: object, given: tuple[str, ...]) -> dict[str, Any] | None:
+    criteria: dict[str, Any] = {}
+    for text in given:
+        column, _, value = (part.strip() for part in text.partition("="))
+        end = {">": "min", "<": "max"}.get(column[-1:])
+        found = criteria.setdefault(column[:-1].strip() if end else column, {} if end else [])
+        if not value or isinstance(found, dict) != bool(end):
+            raise click.BadParameter(
+                f"Cannot read {text!r}. Give a column levels, as in sex=female, or bounds, as in "
+                "'age>=40' and 'age<=65'."
+            )
+        found.update({end: value}) if end else found.append(value)
+    return criteria or None
+
+
 def _together(*parameters: _Decorator) -> _Decorator:
     return lambda command: reduce(lambda inner, each: each(inner), reversed(parameters), command)
 
@@ -168,10 +188,31 @@ def identify(as_json: bool, **options: Any) -> None:
     callback=_by_column,
     help="A code that stands for missing, such as age=-9. Repeatable.",
 )
+@click.option(
+    "--fill",
+    multiple=True,
+    metavar="COLUMN=VALUE",
+    callback=_fills,
+    help="What a blank stands for, such as pregnancies=0. Repeatable.",
+)
+@click.option(
+    "--where",
+    multiple=True,
+    metavar="CRITERION",
+    callback=_criteria,
+    help="Eligible rows, such as sex=female or 'age>=40'. Repeatable.",
+)
 @click.option("--missing", type=click.Choice(["error", "drop", "weight"]))
 @click.option("--weights", metavar="COLUMN", help="Sampling weights.")
 @click.option("--cluster", multiple=True, metavar="COLUMN", help="Cluster labels. Up to twice.")
-@click.option("--by", metavar="COLUMN", help="Also give the effect within each level.")
+@click.option("--survey-strata", metavar="COLUMN", help="Strata, in which clusters are nested.")
+@click.option(
+    "--by",
+    multiple=True,
+    metavar="COLUMN",
+    callback=lambda _, __, names: names[0] if len(names) == 1 else names,
+    help="Also give the effect within each level. Repeatable.",
+)
 @click.option("--level", type=float, help="Of the interval. Default: 0.95.")
 @click.option("--seed", type=int, help="Default: 0.")
 @click.option("--check", is_flag=True, help="Run the default checks too, as --strict does.")

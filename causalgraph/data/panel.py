@@ -104,12 +104,13 @@ def read_panel(
     source: Source,
     reading: Reading,
     columns: Sequence[str],
-    by: str | None = None,
     cross_sections: bool | None = None,
 ) -> PanelData:
     """The panel in the unit, time, treatment, outcome and covariate `columns`."""
     unit, time, treatment, outcome, *covariates = columns
-    others = [name for name in (reading.weights, reading.cluster, by) if name is not None]
+    others = [
+        name for name in (reading.weights, reading.cluster, *reading.groupings) if name is not None
+    ]
     names = list(dict.fromkeys([*columns, *others, *reading.categorical]))
     identifiers = [unit, *filter(None, [reading.cluster])]
     given = source.table(names, identifiers=identifiers).whole("A panel")

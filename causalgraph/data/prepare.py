@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Array, Block, Ints, Roles, ones
+from causalgraph.data.eligibility import as_criteria, eligible
 from causalgraph.data.questions import (
     Question,
     about_codes,
@@ -24,7 +25,6 @@ from causalgraph.data.rows import Held, Streamed
 from causalgraph.data.sample import Sample
 from causalgraph.data.schema import (
     MOST_LEVELS,
-    Cells,
     Reader,
     Tally,
     cells_reader,
@@ -33,7 +33,8 @@ from causalgraph.data.schema import (
     require_numbers,
     survey,
 )
-from causalgraph.data.source import Source, open_source
+from causalgraph.data.source import Source, Subgroup, open_source
+from causalgraph.data.strata import STRATUM, SamplingDesign, cluster_keys
 from causalgraph.data.table import Table
 from causalgraph.data.treatment import Levels, choose_arms, event_codes
 from causalgraph.errors import DataError, MethodError, listing
@@ -61,6 +62,9 @@ class Reading:
     missing_codes: Mapping[str, Sequence[Any]] | None = None
     amounts: Sequence[str] = ()
     second_cluster: str | None = None  # users give it as the second of a list in `cluster`
+    survey_strata: str | None = None
+    fill: Mapping[str, Any] | None = None
+    where: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(clusters := self.cluster, list | tuple):
@@ -86,11 +90,36 @@ class Reading:
                     f"not {given!r}."
                 )
             object.__setattr__(self, "missing_codes", codes)
+        if self.where is not None:
+            object.__setattr__(self, "where", as_criteria(self.where))
+        if (fill := self.fill) is not None:
+            values = fill.values() if isinstance(fill, Mapping) else [None]
+            if not all(_is_level(v) and not pd.isna(v) and v != "" for v in values):
+                raise MethodError(
+                    "fill must give one value for each column, as in {'pregnancies': 0}, "
+                    f"not {reprlib.repr(fill)}."
+                )
+            object.__setattr__(self, "fill", dict(fill))
+        if self.survey_strata is not None and self.second_cluster is not None:
+            raise MethodError(
+                "With survey_strata, cluster names one column: the primary sampling units, which "
+                "the later stages are nested in."
+            )
 
     @property
     def clusters(self) -> list[str]:
         """The columns of cluster labels: none, one or two."""
         return [name for name in (self.cluster, self.second_cluster) if name is not None]
+
+    @property
+    def design_columns(self) -> list[str]:
+        """The columns of cluster and stratum labels."""
+        return [*self.clusters, *filter(None, [self.survey_strata])]
+
+    @property
+    def groupings(self) -> tuple[str, ...]:
+        """The columns whose levels are subgroups."""
+        return ()
 
     @property
     def is_ratio(self) -> bool:
@@ -101,10 +130,11 @@ class Reading:
         """The source for what a user passed as `data`, read as these keywords say."""
         if both := [name for name in self.amounts if name in self.categorical]:
             raise MethodError(f"{listing(both)} cannot be in both amounts and categorical.")
-        codes = self.missing_codes or {}
-        kinds: dict[str, Any] = dict.fromkeys(codes, "any") | dict.fromkeys(self.amounts, "amounts")
-        kinds |= dict.fromkeys(self.categorical, "codes")
-        return open_source(data, {n: Rule(k, tuple(codes.get(n, ()))) for n, k in kinds.items()})
+        codes, fill = self.missing_codes or {}, self.fill or {}
+        kinds: dict[str, Any] = dict.fromkeys([*codes, *fill], "any")
+        kinds |= dict.fromkeys(self.amounts, "amounts") | dict.fromkeys(self.categorical, "codes")
+        rules = {n: Rule(kind, tuple(codes.get(n, ())), fill.get(n)) for n, kind in kinds.items()}
+        return eligible(open_source(data, rules), self.where or {})
 
 
 def prepare(
@@ -131,9 +161,9 @@ def prepare(
                 f"{keyword} must be one level, not {level!r}. Merge levels in the data first."
             )
     variables = [*covariates, *carried]
-    roles = [treatment, outcome, reading.weights, *reading.clusters]
+    roles = [treatment, outcome, reading.weights, *reading.design_columns]
     names = list(dict.fromkeys([*(n for n in roles if n is not None), *variables, *numbers]))
-    table = source.table(names, identifiers=reading.clusters)
+    table = source.table(names, identifiers=reading.design_columns)
     gappy = [outcome] if outcome and reading.missing == "weight" else []
     with_levels = {treatment or "", *reading.categorical}
     with_levels |= {*filter(_IDENTIFIER_NAME.search, covariates)} - {*reading.amounts}
@@ -173,7 +203,10 @@ def prepare(
         means[outcome] = 0.0  # a centre need only be near the values, which are now 0 and 1
     named = Roles(treatment or "", outcome or "")
     mean_weight = means[reading.weights] if reading.weights else 1.0
-    encode = _Encoder(read, reading, named, codes, in_days, mean_weight, table.is_shared)
+    is_divided = isinstance(source, Subgroup) or reading.groupings
+    has_design = reading.survey_strata or (is_divided and len(reading.clusters) == 1)
+    design = source.design(reading.survey_strata, reading.cluster) if has_design else None
+    encode = _Encoder(read, reading, named, codes, in_days, mean_weight, table.is_shared, design)
     frame = table.frame
     rows = Streamed(table, encode) if frame is None else Held.of(encode(frame, np.arange(n_given)))
     units = {name: unit for name in names if (unit := table.info[name].unit)}
@@ -190,6 +223,7 @@ def prepare(
         is_weighted=reading.weights is not None,
         is_clustered=reading.cluster is not None,
         second_cluster=_SECOND_CLUSTER if reading.second_cluster else "",
+        design=design,
         has_gaps=any(tallies[name].missing for name in gappy),
         notes=tuple(notes),
         units=units | dict.fromkeys(in_days, "days"),
@@ -294,6 +328,7 @@ class _Encoder:
     in_days: Sequence[str]
     mean_weight: float
     copies: bool
+    design: SamplingDesign | None
 
     def __call__(self, frame: pd.DataFrame, rows: Ints) -> Block:
         cells, outcome, weights = self.read(frame), self.roles.outcome, self.reading.weights
@@ -324,19 +359,8 @@ class _Encoder:
         if gappy:
             columns[outcome], r = np.nan_to_num(columns[outcome]), 1.0 - np.isnan(columns[outcome])
         cluster = cluster_keys(cells[self.reading.cluster])[kept] if self.reading.cluster else rows
+        if self.design and self.design.strata:
+            columns[STRATUM], cluster = self.design.place(cells, kept, cluster)
         if self.reading.second_cluster:
             columns[_SECOND_CLUSTER] = cluster_keys(cells[self.reading.second_cluster])[kept]
         return Block(columns, w, r, cluster, rows, self.roles)
-
-
-def cluster_keys(cells: Cells) -> Ints:
-    """A whole number for each label, the same in every partition, with no list of all labels."""
-    if cells.is_text:
-        codes, distinct = cells.coded()
-        labels = np.array([*map(str, distinct), ""], dtype=object)
-        return pd.util.hash_array(labels).view(np.int64)[codes]
-    if cells.column.dtype.kind in "iu":
-        return cells.column.to_numpy(np.int64, na_value=0, copy=True)
-    values = np.nan_to_num(cells.values)
-    whole = (values % 1 == 0) & (np.abs(values) < 2.0**63)
-    return np.where(whole, np.where(whole, values, 0).astype(np.int64), values.view(np.int64))

@@ -12,6 +12,7 @@ import pandas as pd
 
 from causalgraph.data.block import Array, Block, Floats, Ints, Mask, Roles
 from causalgraph.data.rows import Held, Step, Streamed
+from causalgraph.data.strata import SamplingDesign
 from causalgraph.data.table import streamed_error
 from causalgraph.errors import DataError
 
@@ -42,6 +43,7 @@ class Sample:
     is_weighted: bool = False
     is_clustered: bool = False
     second_cluster: str = ""  # with two-way clustering, the column of the other clusters' keys
+    design: SamplingDesign | None = None  # of a survey, or of clusters with subpopulations
     has_gaps: bool = False  # some outcomes are missing, and their rows are kept
     notes: tuple[str, ...] = ()  # what was changed in reading the data
     units: Mapping[str, str] = field(default_factory=dict)  # of columns that have one
@@ -106,6 +108,11 @@ class Sample:
     def with_rows(self, block: Block) -> Sample:
         """The same columns on other rows, held in memory."""
         return replace(self, rows=Held.of(block))
+
+    @property
+    def is_stratified(self) -> bool:
+        """Whether the rows come from a survey's strata, which then set the degrees of freedom."""
+        return self.design is not None and self.design.strata is not None
 
     @property
     def is_streamed(self) -> bool:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,10 +14,11 @@ import pandas as pd
 import pyarrow as pa
 
 from causalgraph.data.block import Mask
+from causalgraph.data.strata import SamplingDesign
 from causalgraph.data.streams import Stream, dask_stream, is_large, parquet_stream
 from causalgraph.data.table import Table, present
 from causalgraph.errors import DataError
-from causalgraph.io.cells import ColumnInfo, Rule, normalise
+from causalgraph.io.cells import ColumnInfo, Rule, filled, normalise
 from causalgraph.io.file import DataFileError, File, Stored, from_arrow, reading
 from causalgraph.io.formats import read_columns
 from causalgraph.io.layout import Wanted
@@ -42,13 +44,16 @@ class Source(Protocol):
     def with_rows(self, frame: pd.DataFrame) -> Source:
         """A source for a frame made from this one's tables, which keeps their notes and labels."""
 
+    def design(self, strata: str | None, cluster: str | None) -> SamplingDesign:
+        """The strata and clusters of all the user's rows, whichever of them this source keeps."""
+
 
 def open_source(data: object, rules: Mapping[str, Rule] | None = None) -> Source:
     """The source for what a user passed as `data`, with what the user says of some columns."""
     if isinstance(data, Subgroup):
         return replace(data, source=open_source(data.source, rules))
     source = data if isinstance(data, _Data) else _Data(_store(data))
-    return source if rules is None else replace(source, rules=rules)
+    return source if rules is None else replace(source, rules=rules, designs={})
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +63,30 @@ class Subgroup:
     source: Source
     column: str
     keep: Callable[[pd.DataFrame], Mask]
+    words: str = ""  # of an eligibility criterion, such as "age is at least 40"
+
+    @cached_property
+    def counts(self) -> tuple[int, int, int]:
+        """How many rows are kept, how many are not, and how many of those are blank."""
+        column, keep = self.column, self.keep
+
+        def part(frame: pd.DataFrame, _: object) -> tuple[int, int, int]:
+            kept = int(keep(frame).sum())
+            return kept, len(frame) - kept, int(frame[column].isna().sum())
+
+        return self.source.table([column]).sum(part) or (0, 0, 0)
+
+    @cached_property
+    def _kept(self) -> Mask | None:
+        """The rows, if they are in memory. The column may be asked for later in another role."""
+        frame = self.source.table([self.column]).frame
+        return None if frame is None else self.keep(frame)
 
     def table(
         self, columns: Names, optional: Names = (), identifiers: Names = (), local: Names = ()
     ) -> Table:
+        if (kept := self._kept) is not None and len(columns):
+            return self.source.table(columns, optional, identifiers, local).where(lambda _: kept)
         columns = [*columns, self.column]
         return self.source.table(columns, optional, identifiers, local).where(self.keep)
 
@@ -70,6 +95,16 @@ class Subgroup:
 
     def with_rows(self, frame: pd.DataFrame) -> Source:
         return self.source.with_rows(frame)
+
+    def design(self, strata: str | None, cluster: str | None) -> SamplingDesign:
+        return self.source.design(strata, cluster)
+
+
+def criteria_of(source: Source) -> list[Subgroup]:
+    """The eligibility criteria that a source applies, in their order."""
+    if not isinstance(source, Subgroup):
+        return []
+    return criteria_of(source.source) + [source] * bool(source.words)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +116,7 @@ class _Data:
     # By name and rule, a column or a stream's recoding of it; None if the column is absent.
     cache: dict[tuple[str, Rule], tuple[Any, ColumnInfo] | None] = field(default_factory=dict)
     normalised: Mapping[str, ColumnInfo] = field(default_factory=dict)  # already so in the store
+    designs: dict[object, SamplingDesign] = field(default_factory=dict)
 
     def table(
         self, columns: Names, optional: Names = (), identifiers: Names = (), local: Names = ()
@@ -117,24 +153,37 @@ class _Data:
             {name: rule for name, rule in self.rules.items() if name in columns},
             {key: read for key, read in self.cache.items() if key[0] in columns},
             {name: info for name, info in self.normalised.items() if name in columns},
+            self.designs,
         )
 
     def with_rows(self, frame: pd.DataFrame) -> Source:
         known = {name: read[1] for (name, _), read in self.cache.items() if read}
-        return _Data(_Frame(frame), normalised={**self.normalised, **known})
+        return _Data(_Frame(frame), normalised={**self.normalised, **known}, designs=self.designs)
+
+    def design(self, strata: str | None, cluster: str | None) -> SamplingDesign:
+        names = list(filter(None, [strata, cluster]))
+        if (strata, cluster) not in self.designs:
+            table = self.table(names, identifiers=names)
+            self.designs[strata, cluster] = SamplingDesign.of(table, strata, cluster)
+        return self.designs[strata, cluster]
 
     def _read(self, wanted: Wanted, rules: Mapping[str, Rule]) -> dict[str, Any]:
         stored = self.store.load(wanted)
         read = {
             name: (stored[name].values, self.normalised[name])
             if name in self.normalised
-            else normalise(name, stored.pop(name), rule)
+            else _normalised(name, stored.pop(name), rule)
             for name, rule in rules.items()
             if name in stored
         }
         if isinstance(self.store, _File):
             pa.default_memory_pool().release_unused()  # or numpy could not reuse it
         return read
+
+
+def _normalised(name: str, stored: Stored, rule: Rule) -> tuple[pd.Series[Any], ColumnInfo]:
+    values, info = normalise(name, stored, rule)
+    return filled(name, stored, values, rule, info), info
 
 
 def _store(data: Any) -> _Store:

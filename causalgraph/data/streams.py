@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -17,7 +17,7 @@ from causalgraph.data.sums import total
 from causalgraph.data.table import Scan
 from causalgraph.display.progress import progress
 from causalgraph.errors import DataError
-from causalgraph.io.cells import ColumnInfo, Rule, distinct_text, is_text, normalise
+from causalgraph.io.cells import ColumnInfo, Rule, distinct_text, filled, is_text, normalise
 from causalgraph.io.file import File, Stored
 from causalgraph.io.layout import Wanted
 from causalgraph.io.parquet import BATCH_ROWS, batches, row_counts, stored_columns
@@ -57,6 +57,11 @@ class Stream:
                 lambda part, _: tuple(normalise(n, part[n], rules[n])[1] for n in local)
             )
             found |= {n: (found[n][0], info) for n, info in zip(local, changes, strict=True)}
+        for name in [name for name in found if rules[name].fill is not None]:
+            recoding, info = found[name]
+            aliases = normalise(name, self.example[name], rules[name])[1].aliases | info.aliases
+            recoding = replace(recoding, aliases=aliases)
+            found[name] = recoding, info + self.sum(recoding.fills)
         return found
 
     def recoded(self, recodings: Mapping[str, Recoding]) -> Scan:
@@ -76,8 +81,18 @@ class Recoding:
     rule: Rule
     cells: pa.Array | None = None
     values: pd.Series[Any] | None = None
+    aliases: dict[Any, Any] = field(default_factory=dict)  # by which a fill may name a level
 
-    def __call__(self, stored: Stored) -> pd.Series[Any]:
+    def __call__(self, stored: Stored, info: ColumnInfo | None = None) -> pd.Series[Any]:
+        info = info or ColumnInfo(aliases=self.aliases)
+        return filled(self.name, stored, self._normalised(stored), self.rule, info)
+
+    def fills(self, part: Mapping[str, Stored], _: Ints) -> ColumnInfo:
+        """The count of a partition's blanks that are filled."""
+        self(part[self.name], info := ColumnInfo(aliases=self.aliases))
+        return info
+
+    def _normalised(self, stored: Stored) -> pd.Series[Any]:
         if self.cells is None or self.values is None:
             return normalise(self.name, stored, self.rule)[0]
         codes, distinct = distinct_text(stored.values)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,12 +41,20 @@ class Table:
         return result
 
     def where(self, keep: Callable[[pd.DataFrame], Mask]) -> Table:
-        """The table of the rows that `keep` marks."""
+        """The table of the rows that `keep` marks, with their positions counted afresh."""
         if self.frame is not None:
-            return replace(self, frame=self.frame[keep(self.frame)])
+            return replace(self, frame=self.frame[keep(self.frame)], is_shared=False)
+        sizes = self.sum(lambda frame, rows: [(at, keep(frame).sum()) for at in rows[:1]]) or []
+        ends = dict(zip(dict(sizes), accumulate(size for _, size in sizes), strict=True))
 
         def scan(part: Callable[[pd.DataFrame, Ints], Any]) -> Any:
-            return self.sum(lambda frame, rows: part(frame[(kept := keep(frame))], rows[kept]))
+            def kept(frame: pd.DataFrame, rows: Ints) -> Any:
+                frame = frame[keep(frame)]
+                return (
+                    part(frame, ends[rows[0]] + np.arange(-len(frame), 0)) if len(frame) else None
+                )
+
+            return self.sum(kept)
 
         return replace(self, scan=scan)
 

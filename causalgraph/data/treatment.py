@@ -49,8 +49,10 @@ class Levels:
         known = {alias: v for alias, v in self.info.aliases.items() if v in self.values}
         known |= {value: value for value in self.values}
         words = binary_words(self.values) or {}
-        loose = {code: word for word, code in words.items()} | {_key(k): known[k] for k in known}
-        return known.get(level, loose.get(_key(level)))
+        loose = {code: word for word, code in words.items()} | {
+            level_key(k): known[k] for k in known
+        }
+        return known.get(level, loose.get(level_key(level)))
 
     def require(self, level: object, role: str) -> Any:
         """As `find`, but an error if there is no such value."""
@@ -107,7 +109,7 @@ def event_codes(levels: Levels, event: object, needed: bool) -> tuple[dict[Any, 
         if tally.word and values and (words := binary_words(values)):
             return words, ""
         is_unclear = tally.word or (needed and not levels.are_amounts)
-        if is_unclear and len(values) == 2 and {*map(_key, values)} != {0, 1}:
+        if is_unclear and len(values) == 2 and {*map(level_key, values)} != {0, 1}:
             raise DataError(
                 f"The outcome {name!r} has the levels {levels}. Which is the event? Say so with, "
                 f"for example, event={values[-1]!r}."
@@ -145,8 +147,8 @@ def _pair(levels: Levels, treated: object, control: object) -> list[Any]:
         )
     if len(rest) == 1:
         return [off, rest[0]] if on is None else [rest[0], on]
-    if all(isinstance(_key(value), Real) for value in rest):
-        return sorted(rest, key=_key)
+    if all(isinstance(level_key(value), Real) for value in rest):
+        return sorted(rest, key=level_key)
     if words := binary_words(rest):
         return sorted(rest, key=words.__getitem__)
     raise DataError(
@@ -155,7 +157,7 @@ def _pair(levels: Levels, treated: object, control: object) -> list[Any]:
     )
 
 
-def _key(level: Any) -> Any:
+def level_key(level: Any) -> Any:
     """The same for every way to type a level: `Yes` and `yes `, or `1`, `"1"` and `1.0`."""
     if isinstance(level, str):
         text = level.strip().casefold()

@@ -46,9 +46,7 @@ class PanelMethod(Method):
                 "missing='weight' cannot be used with a panel, which has no model of who is "
                 "missing. Pass missing='drop'."
             )
-        panel = read_panel(
-            request.source, options, design.columns, options.by, design.cross_sections
-        )
+        panel = read_panel(request.source, options, design.columns, design.cross_sections)
         return panel.comparable()
 
     def fit_panel(self, panel: PanelData, request: Request) -> PanelFit:

@@ -219,6 +219,8 @@ class AdjustedFit(Fit):
 
     def covariance_of(self, estimates: Estimates) -> Covariance:
         """The covariance of any functions of the values."""
+        if self.sample.is_stratified:
+            return sandwich(estimates)
         is_due = self.sample.is_clustered or not self.has_hc2
         if not self.method.is_textbook:
             return sandwich(estimates, corrected=is_due)

@@ -198,7 +198,7 @@ class ArmFit(AdjustedFit):
     ) -> Interval:
         if not self.sample.is_binary or options.is_ratio:
             return usual
-        if not self.sample.is_clustered:  # a risk's variance follows from the risk itself
+        if not (self.sample.is_clustered or covariance.strata):  # a risk implies its own variance
             usual = wald(usual.value, usual.se, options.level)
         arms, sizes = covariance.matrix[1:, 1:], covariance.effective_rows[:2]
         return newcombe(usual, self.values[:2], arms, sizes, options.level)

@@ -33,10 +33,12 @@ from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.dose.effect import DoseFit
 from causalgraph.estimators.effect import remarks
 from causalgraph.estimators.estimate import judge_positivity
+from causalgraph.estimators.flow import not_eligible
 from causalgraph.estimators.method import Method, Request
 from causalgraph.estimators.methods import MethodName, method_for
 from causalgraph.estimators.options import Missing, Options, as_doses
 from causalgraph.estimators.scores import Task
+from causalgraph.estimators.subgroups import among_eligible, require_baseline
 from causalgraph.identification import Estimand
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import quantile, wilson
@@ -129,9 +131,12 @@ def dose_response(
     event: Any = None,
     amounts: Sequence[str] = (),
     missing_codes: Mapping[str, Sequence[Any]] | None = None,
+    fill: Mapping[str, Any] | None = None,
+    where: Mapping[str, Any] | None = None,
     missing: Missing = "error",
     weights: str | None = None,
     cluster: str | Sequence[str] | None = None,
+    survey_strata: str | None = None,
     level: float = 0.95,
     seed: int = 0,
 ) -> DoseResponse:
@@ -155,6 +160,7 @@ def dose_response(
     if not isinstance(chosen, AdjustingMethod) or chosen.default_target() != "ate":
         raise MethodError(f"{chosen!r} gives no means for everyone. Use DoublyRobust.")
     request = Request(estimand, options.open(data), chosen, options)
+    require_baseline(request)
     named = _named(at)
     sample = _rows(request, chosen, named)
     task = Task(TARGETS["ate"], seed)
@@ -168,7 +174,7 @@ def dose_response(
         chosen.require_doses(request)
         task = replace(task, doses=pd.unique(as_doses(named or [], sample.treatment)))
     try:
-        fit = chosen.solve(sample, task).described(options)
+        fit = among_eligible(chosen.solve(sample, task).described(options), request)
         caveats = judge_positivity(fit)
     except OverlapError as error:
         if not sample.arms:
@@ -186,7 +192,7 @@ def dose_response(
         covariance=covariance,
         _table=_table(fit, covariance, level).iloc[: named and len(set(named))],
         n=fit.n,
-        n_dropped=fit.n_dropped,
+        n_dropped=fit.n_dropped + not_eligible(request),
         population=fit.population,
         notes=(*sample.notes, *notes, *fit.notes),
         caveats=(*caveats, *fit.caveats),

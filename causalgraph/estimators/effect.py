@@ -13,6 +13,7 @@ from causalgraph.display.tables import BalanceTable, Captioned, EffectTable
 from causalgraph.display.text import Printable, number, p_is
 from causalgraph.errors import CausalGraphError, Caveat, MethodError, require_choice
 from causalgraph.estimators.fit import Fit
+from causalgraph.estimators.flow import blanks_of, flow_of, not_eligible
 from causalgraph.estimators.method import Method, Request
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import Interval
@@ -49,7 +50,8 @@ class Effect(Printable, Result):
     caveats: tuple[Caveat, ...] = ()  # the same, and also raised as warnings
     related: Mapping[str, Effect | CausalGraphError] = field(default_factory=dict)
     groups: Mapping[Any, Effect] = field(default_factory=FrozenDict)
-    groups_p_value: float | None = None  # of the test that the groups' effects are equal
+    # For each column of `by`, that of the test that its groups' effects are equal.
+    groups_p_values: Mapping[str, float] = field(default_factory=FrozenDict)
 
     if TYPE_CHECKING:  # what the effects of particular designs add, for editors and type checkers
 
@@ -155,8 +157,31 @@ class Effect(Printable, Result):
 
     @property
     def n_dropped(self) -> int:
-        """The number of rows left out."""
-        return self.fit.n_dropped
+        """The number of rows left out, for any of the reasons in `flow`."""
+        return self.fit.n_dropped + not_eligible(self.request)
+
+    @property
+    def flow(self) -> pd.DataFrame:
+        """The rows read, left out for each reason, and used, with how many are `left` each time."""
+        return flow_of(self.request, self.fit)
+
+    @property
+    def missing(self) -> pd.Series[int]:
+        """The number of missing values in each of the study's columns, among the eligible rows."""
+        return blanks_of(self.request)
+
+    @property
+    def clusters(self) -> tuple[int, ...]:
+        """The number of clusters with rows in the estimate, for each column of `cluster`."""
+        if self.request.options.cluster is None:
+            return ()
+        return self.covariance.clusters or (len(set(self.fit.sample.gather(lambda b: b.cluster))),)
+
+    @property
+    def groups_p_value(self) -> float | None:
+        """The p-value of the test that the groups' effects are equal, if `by` is one column."""
+        columns = self.request.options.groupings
+        return self.groups_p_values.get(columns[0]) if len(columns) == 1 else None
 
     @property
     def population(self) -> str:
@@ -218,17 +243,22 @@ class Effect(Printable, Result):
 
     def sections(self) -> list[str | pd.DataFrame]:
         se = "standard error" + " of the logarithm" * self.request.options.is_ratio
+        excluded = not_eligible(self.request)
         parts: list[str | pd.DataFrame] = [
             self.sentence(),
             f"  {type(self.method).__name__}, target {self.target}: {se} {number(self.se)}, "
-            f"{p_is(self.p_value)}; {self.fit.rows_in_words()}.",
+            f"{p_is(self.p_value)}; {self.fit.rows_in_words()}"
+            + f", {excluded:,} not eligible" * bool(excluded)
+            + ".",
+            *self._design_in_words(),
             *(f"  {note}" for note in (*self.caveats, *self.notes)),
         ]
         if self.groups:
             table = pd.DataFrame(effect_table(self._named_groups()))
             parts.append(table[["value", "se", "low", "high", "p_value", "n"]])
-        if self.groups_p_value is not None:
-            parts.append(f"Test that the groups' effects are equal: {p_is(self.groups_p_value)}.")
+        for column, p in self.groups_p_values.items():
+            which = f", by {column}" * (self.groups_p_value is None)
+            parts.append(f"Test that the groups' effects are equal{which}: {p_is(p)}.")
         return parts
 
     def details(self) -> dict[str, Any]:
@@ -240,10 +270,13 @@ class Effect(Printable, Result):
         names = ["value", "se", "ci", "p_value", "level", "target", "scale", "n", "n_dropped"]
         names += ["df", "interval", "population", "comparison", "method"]
         found = {name: getattr(self, name) for name in names} | self.details()
+        found |= {"flow": self.flow["rows"].to_dict(), "clusters": self.clusters}
         found |= remarks(self.request, self.notes, self.caveats)
         if self.groups:
-            groups = {level: effect.to_dict() for level, effect in self.groups.items()}
-            found |= {"groups": groups, "groups_p_value": self.groups_p_value}
+            is_one = isinstance(self.request.options.by, str)
+            named = self.groups if is_one else self._named_groups()
+            found["groups"] = {name: effect.to_dict() for name, effect in named.items()}
+            found |= {name: getattr(self, name) for name in ("groups_p_value", "groups_p_values")}
         return plain(found)  # type: ignore[no-any-return]
 
     def plot(self, ax: Axes | None = None, kind: str | None = None) -> Axes:
@@ -284,7 +317,16 @@ class Effect(Printable, Result):
 
     def _named_groups(self) -> dict[str, Effect]:
         by = self.request.options.by
-        return {f"{by} = {level}": effect for level, effect in self.groups.items()}
+        keys = [(by, key) if isinstance(by, str) else key for key in self.groups]
+        names = [f"{column} = {level}" for column, level in keys]
+        return dict(zip(names, self.groups.values(), strict=True))
+
+    def _design_in_words(self) -> list[str]:
+        """A line on any clusters and strata."""
+        clusters, strata = self.clusters, self.covariance.strata
+        counts = [f"{' by '.join(f'{count:,}' for count in clusters)} clusters"] * bool(clusters)
+        counts += [f"{strata:,} {'strata' if strata > 1 else 'stratum'}"] * bool(strata)
+        return [f"  The rows lie in {' in '.join(counts)}."] * bool(counts)
 
 
 def remarks(request: Request, notes: Iterable[str], caveats: Iterable[Caveat]) -> dict[str, Any]:

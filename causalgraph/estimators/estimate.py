@@ -23,7 +23,7 @@ from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.method import Method, Request
 from causalgraph.estimators.methods import MethodName, analysis_for, method_for
 from causalgraph.estimators.options import Missing, Options, Scale, TargetName
-from causalgraph.estimators.subgroups import Grouping
+from causalgraph.estimators.subgroups import Grouping, among_eligible, require_baseline
 from causalgraph.identification import Question
 from causalgraph.inference.intervals import wald
 
@@ -44,10 +44,13 @@ def estimate(
     categorical: Sequence[str] = (),
     amounts: Sequence[str] = (),
     missing_codes: Mapping[str, Sequence[Any]] | None = None,
+    fill: Mapping[str, Any] | None = None,
+    where: Mapping[str, Any] | None = None,
     missing: Missing = "error",
     weights: str | None = None,
     cluster: str | Sequence[str] | None = None,
-    by: str | None = None,
+    survey_strata: str | None = None,
+    by: str | Sequence[str] | None = None,
     level: float = 0.95,
     seed: int = 0,
 ) -> Effect:
@@ -62,7 +65,10 @@ def estimate(
     `categorical` lists the number columns that are codes, and `amounts` those whose every number
     is real. `missing_codes` gives each column's codes for a missing value, and `missing` is
     "error", "drop" or "weight". `weights`, `cluster` and `by` name columns of sampling weights,
-    cluster labels and subgroups; `cluster` may list two, for two-way clustering.
+    cluster labels and subgroups; `cluster` may list two, for two-way clustering, and `by` several,
+    each taken in turn. `survey_strata` names a survey's strata, in which clusters are nested.
+    `fill` says what a blank in a column stands for. `where` gives the eligible rows: for each
+    column, a list of levels or `{"min": a, "max": b}`.
 
     `duration` names a column of follow-up time. The outcome then says how follow-up ended:
     `event`, `censored`, or else a competing event. The effect is on the risk by `horizon`, and
@@ -90,22 +96,24 @@ def estimate(
 
 def answer(request: Request) -> Effect:
     """The steps of every estimate. A check that asks again comes in here, and is not warned."""
-    grouping = None if request.options.by is None else Grouping.of(request, request.options.by)
+    require_baseline(request)
+    groupings = [Grouping.of(request, column) for column in request.options.groupings]
     if request.estimand.strategy in ("panel", "discontinuity", "network"):
         _refuse_two_way(request)
+        _refuse_strata(request)
     analysis = analysis_for(request)
     sample = analysis.prepare(request)
     fit = analysis.fit(sample, request)
-    effect = conclude(request, fit)
-    if grouping is None:
-        return effect
-    groups: dict[Any, Effect | CausalGraphError] = {}
-    for level in progress(grouping.levels, "Groups"):
-        try:
-            groups[level] = conclude(*grouping.fit(request, fit, level))
-        except CausalGraphError as error:
-            groups[level] = error
-    return grouping.attached(effect, groups)
+    effect = conclude(request, among_eligible(fit, request))
+    for grouping in groupings:
+        groups: dict[Any, Effect | CausalGraphError] = {}
+        for level in progress(grouping.levels, "Groups"):
+            try:
+                groups[level] = conclude(*grouping.fit(request, fit, level))
+            except CausalGraphError as error:
+                groups[level] = error
+        effect = grouping.attached(effect, groups)
+    return effect
 
 
 def conclude(request: Request, fit: Fit) -> Effect:
@@ -116,6 +124,8 @@ def conclude(request: Request, fit: Fit) -> Effect:
     covariance = fit.covariance(gradient)
     if len(covariance.clusters) < 2:
         _refuse_two_way(request)
+    if not covariance.strata:
+        _refuse_strata(request)
     interval = wald(value, covariance.se[0], options.level, covariance.df[0])
     interval = fit.refine(interval, covariance, options)
     related = {name: _related(request, name, each) for name, each in fit.related.items()}
@@ -195,6 +205,15 @@ def _refuse_two_way(request: Request) -> None:
             f"cluster={names} cannot be honoured: {type(request.method).__name__} on a "
             f"{request.estimand.strategy} estimand clusters in one way only. Name one column, "
             f"such as cluster={names[0]!r}."
+        )
+
+
+def _refuse_strata(request: Request) -> None:
+    if (name := request.options.survey_strata) is not None:
+        raise MethodError(
+            f"survey_strata={name!r} cannot be honoured: {type(request.method).__name__} on a "
+            f"{request.estimand.strategy} estimand has a variance of its own. Leave it out, which "
+            "tends to widen the interval, and give each cluster a label that no other stratum uses."
         )
 
 

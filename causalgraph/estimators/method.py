@@ -95,7 +95,7 @@ class Request:
         graph = getattr(self.estimand, "graph", None)
         given = [*vars(self.options).values(), *vars(self.method).values()]
         names = [*self.estimand.columns, *(graph.nodes if graph else ()), *self.options.categorical]
-        names += [each for each in given if isinstance(each, str)]
+        names += [*self.options.groupings, *(each for each in given if isinstance(each, str))]
         subgroup = self.subgroup and self.subgroup.narrowed(names)
         names += [self.subgroup.column] if self.subgroup else []
         return vars(self) | {"source": self.source.narrowed(names), "subgroup": subgroup}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from numbers import Real
@@ -26,7 +26,7 @@ class Options(Reading):
 
     target: str = "ate"
     scale: str = "difference"
-    by: str | None = None
+    by: str | Sequence[str] | None = None
     level: float = 0.95
     seed: int = 0
     duration: str | None = None
@@ -40,8 +40,12 @@ class Options(Reading):
         require_whole("seed", self.seed, 0)
         if not (isinstance(self.level, Real) and 0 < self.level < 1):
             raise MethodError(f"level must lie between 0 and 1, as 0.95 does, not {self.level!r}.")
-        for name in ("weights", "cluster", "by", "duration"):
-            if not isinstance(column := getattr(self, name), str | None):
+        if isinstance(self.by, list | tuple) and all(isinstance(each, str) for each in self.by):
+            object.__setattr__(self, "by", tuple(dict.fromkeys(self.by)) or None)
+        for name in ("weights", "cluster", "survey_strata", "by", "duration"):
+            column = getattr(self, name)
+            is_list = name == "by" and isinstance(column, tuple)
+            if not all(isinstance(each, str | None) for each in (column if is_list else [column])):
                 raise MethodError(
                     f"{name} must be the name of a column, not a {type(column).__name__}. "
                     "Put the values in the data first."
@@ -93,6 +97,10 @@ class Options(Reading):
         if doses[0] == doses[1]:
             raise DataError(f"treated= and control= are both {self.treated!r}. Name two doses.")
         return doses
+
+    @property
+    def groupings(self) -> tuple[str, ...]:
+        return (self.by,) if isinstance(self.by, str) else tuple(self.by or ())
 
     @property
     def is_ratio(self) -> bool:

@@ -261,6 +261,8 @@ def slope_covariance(estimates: Estimates, factor: float, *, corrected: bool = F
             "All the variation that the estimate rests on lies in a single cluster, so its error "
             "cannot be measured. Cluster at a finer level, or add clusters."
         )
+    if found.strata:
+        return found
     # Rows that the controls use up take their share of the degrees of freedom with them.
     df = found.df if found.clusters else np.maximum((found.df + 1) / factor - 1, 1)
     return replace(found, matrix=found.matrix * factor, df=df)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ import pandas as pd
 from causalgraph.data.block import Floats
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
+from causalgraph.data.source import criteria_of
 from causalgraph.diagnostics.calibration import calibration, calibration_caveats
 from causalgraph.diagnostics.positivity import support_of, unsupported_share
 from causalgraph.diagnostics.targets import TARGETS, chances, in_arm
@@ -86,10 +87,12 @@ class Propensity(Printable, Result):
             f"The chance of {sample.treatment} = {sample.arms[1]}, from {sample.n:,} rows; "
             f"log-likelihood {number(self.loglike, 6)}."
         )
+        notes = [f"  {note}" for note in sample.notes]
         if not isinstance(self.fit, Glm):
-            return [heading, self.calibration()]
+            return [heading, *notes, self.calibration()]
         return [
             heading,
+            *notes,
             self._table,
             "Each category's first level, and any term that earlier ones make redundant, is left "
             "out. A huge standard error means that a term's rows all got one treatment.",
@@ -112,7 +115,7 @@ class Propensity(Printable, Result):
         fit, sample = self._glm, self.sample
         names, transform = readable(fit, sample)
         estimate, covariance = transform @ fit.coef.ravel(), transform @ fit.inverse @ transform.T
-        if sample.is_weighted or sample.is_clustered:
+        if sample.is_weighted or sample.is_clustered or sample.is_stratified:
             coefficients = Estimates(estimate, sample, fit.influence(transform))
             covariance = sandwich(coefficients, corrected=False).matrix
         if len(sample.arms) > 2:
@@ -140,9 +143,12 @@ def propensity(
     categorical: Sequence[str] = (),
     amounts: Sequence[str] = (),
     missing_codes: Mapping[str, Sequence[Any]] | None = None,
+    fill: Mapping[str, Any] | None = None,
+    where: Mapping[str, Any] | None = None,
     missing: Missing = "error",
     weights: str | None = None,
     cluster: str | Sequence[str] | None = None,
+    survey_strata: str | None = None,
     level: float = 0.95,
     seed: int = 0,
 ) -> Propensity:
@@ -162,6 +168,10 @@ def propensity(
     known = [model] if isinstance(model, str) else []
     source = options.open(data)
     sample = prepare(source, options, estimand.treatment, None, estimand.adjustment, numbers=known)
+    criteria = [
+        f"{c.counts[1]:,} rows fail the criterion that {c.words}." for c in criteria_of(source)
+    ]
+    sample = replace(sample, notes=(*sample.notes, *criteria))
     if not sample.arms:
         raise MethodError(
             f"The treatment {sample.treatment!r} is a dose, which has no propensity score. If its "

@@ -1,17 +1,17 @@
-"""The effect within each level of a column, and the test that the levels differ."""
+"""Subpopulations: the eligible rows, the levels of a column, and the test that these differ."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Ints, Mask
 from causalgraph.data.schema import Cells, refuse_gaps, survey
-from causalgraph.data.source import Subgroup
+from causalgraph.data.source import Subgroup, criteria_of
 from causalgraph.errors import CausalGraphError, Caveat, DataError, MethodError
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.fit import Fit
@@ -20,6 +20,8 @@ from causalgraph.estimators.methods import analysis_for
 from causalgraph.identification import Estimand, adjustment_problem
 from causalgraph.inference.intervals import WALD, equality_p_value, quantile
 from causalgraph.values import FrozenDict
+
+F = TypeVar("F", bound=Fit)
 
 MOST_GROUPS = 100
 
@@ -36,7 +38,6 @@ class Grouping:
     @staticmethod
     def of(request: Request, column: str) -> Grouping:
         """The checked levels of a column that was fixed before the treatment."""
-        _require_fixed(request, column)
         table = request.source.table([column])
         tallies = survey(table, [column], {column})[2]
         dropping = [column] if request.options.missing == "drop" else []
@@ -74,7 +75,7 @@ class Grouping:
             fit = analysis.fit(analysis.prepare(request), request)
         if fit.comparison.lower() != whole.comparison.lower():
             raise DataError(f"The data compare {fit.comparison}, not {whole.comparison}.")
-        return request, _placed(fit, f"where {column} = {level}")
+        return request, among_eligible(fit, request, f"{column} = {level}")
 
     def attached(self, whole: Effect, found: Mapping[Any, Effect | CausalGraphError]) -> Effect:
         """The whole effect with its groups. A level that has no answer says so alone."""
@@ -92,23 +93,49 @@ class Grouping:
         notes = [f"{missing:,} rows lack {self.column}, and are in no group."] if missing else []
         notes += [note for note in self.notes if note not in whole.notes]
         whole = replace(whole, caveats=tuple(caveats), notes=(*whole.notes, *notes))
-        return _with_groups(whole, groups)
+        return with_groups(whole, self.column, groups)
 
 
-def _placed(fit: Fit, clause: str) -> Fit:
+def among_eligible(fit: F, request: Request, group: str = "") -> F:
+    """The fit, with a population that names the eligibility criteria and any subgroup."""
+    criteria = criteria_of(request.source)
+    if not (clauses := [each.words for each in criteria] + [group] * bool(group)):
+        return fit
+    clause = f"where {' and '.join(clauses)}"
+    if group:
+        return _placed(fit, clause)
+    notes = [
+        f"{blank:,} rows lack {each.column}, and so count as not eligible."
+        for each in criteria
+        if (blank := each.counts[2])
+    ]
+    excluded = sum(each.counts[1] for each in criteria)
+    fit = replace(fit, notes=(*fit.notes, *notes))
+    return _placed(fit, f"{clause} ({excluded:,} rows were not eligible)")
+
+
+def _placed(fit: F, clause: str) -> F:
     """The fit, and those related to it, with a clause on their rows."""
     related = {k: _placed(v, clause) if isinstance(v, Fit) else v for k, v in fit.related.items()}
     return replace(fit, population=f"{fit.population}, {clause}", related=related)
 
 
-def _with_groups(whole: Effect, groups: Mapping[Any, Effect]) -> Effect:
+def with_groups(whole: Effect, column: str, groups: Mapping[Any, Effect]) -> Effect:
+    """The effect, and those related to it, with one more column's groups and their test."""
     related = dict(whole.related)
     for name, effect in related.items():
         if isinstance(effect, Effect):
             own = {k: e for k, g in groups.items() if isinstance(e := g.related[name], Effect)}
-            related[name] = _with_groups(effect, own)
-    p_value = _equality(list(groups.values())) if len(groups) > 1 else None
-    return replace(whole, groups=FrozenDict(groups), groups_p_value=p_value, related=related)
+            related[name] = with_groups(effect, column, own)
+    tests = {column: _equality(list(groups.values()))} if len(groups) > 1 else {}
+    if not isinstance(whole.request.options.by, str):
+        groups = {(column, level): each for level, each in groups.items()}
+    return replace(
+        whole,
+        groups=FrozenDict({**whole.groups, **groups}),
+        groups_p_values=FrozenDict({**whole.groups_p_values, **tests}),
+        related=related,
+    )
 
 
 def _equality(effects: list[Effect]) -> float:
@@ -125,15 +152,38 @@ def _equality(effects: list[Effect]) -> float:
     ]
     shared = [c for each in effects if (c := each.covariance.by_cluster) is not None]
     df = np.array([each.df for each in effects])
-    return equality_p_value(values, np.array(errors), df, shared * (len(shared) == len(effects)))
+    shared *= len(shared) == len(effects)
+    strata = max(1, *(each.covariance.strata for each in effects))
+    return equality_p_value(values, np.array(errors), df, shared, strata)
 
 
-def _require_fixed(request: Request, column: str) -> None:
+def require_baseline(request: Request) -> None:
+    """Raise if choosing rows by the columns of `where` or `by` would bias the effect."""
     estimand = getattr(request.estimand, "estimand", request.estimand)  # a network's, of one unit
-    if column in (estimand.treatment, estimand.outcome):
-        raise MethodError(f"by={column!r} is the treatment or the outcome. Name another column.")
-    if isinstance(estimand, Estimand) and (problem := adjustment_problem(estimand, [column])):
+    chosen = list(request.options.where or ())
+    roles = {*np.atleast_1d(estimand.treatment), estimand.outcome}
+
+    def problem(columns: list[str]) -> str | None:
+        is_graphical = columns and isinstance(estimand, Estimand)
+        return adjustment_problem(estimand, columns) if is_graphical else None
+
+    if named := [column for column in chosen if column in roles]:
         raise MethodError(
-            f"by={column!r} would bias the effects within its levels: {problem} "
-            "Group by something that was fixed before the treatment."
+            f"where= names {named[0]!r}, the treatment or the outcome, and rows chosen by those "
+            "would bias the effect. To compare two of several levels, pass treated= and control=."
         )
+    if why := problem(chosen):
+        raise MethodError(
+            f"where= would bias the effect: {why} Choose rows by something that was fixed before "
+            "the treatment."
+        )
+    for column in request.options.groupings:
+        if column in roles:
+            raise MethodError(
+                f"by={column!r} is the treatment or the outcome. Name another column."
+            )
+        if why := problem([*chosen, column]):
+            raise MethodError(
+                f"by={column!r} would bias the effects within its levels: {why} "
+                "Group by something that was fixed before the treatment."
+            )

@@ -3,6 +3,7 @@
 A unit is a row, or a cluster if the sample has them. A unit pulls its group's mean towards itself,
 and so hides a part of its own variance. Bell and McCaffrey's (2002) bias-reduced estimator, HC2
 for rows and CR2 for clusters, restores that part. The degrees of freedom are Satterthwaite's.
+A survey with strata has its own convention: Taylor linearisation, on clusters less strata.
 """
 
 from __future__ import annotations
@@ -15,13 +16,13 @@ import pandas as pd
 
 from causalgraph.data.block import Block, ByRow, Floats, Ints
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import Keyed, Largest
+from causalgraph.data.strata import SCRAMBLE, STRATUM, SamplingDesign
+from causalgraph.data.sums import Keyed, Largest, sums_by
 from causalgraph.errors import DataError
 from causalgraph.inference.estimates import Estimates
 
 Keys = Callable[[Block], Ints]
 
-_SCRAMBLE = np.int64(0x1E3779B97F4A7C15)  # gives each pair of keys one of its own
 _NEGLIGIBLE_SHARE = 1e-3  # below this, HC2 moves an error by under 0.1% and is not worth a pass
 
 
@@ -36,6 +37,7 @@ class Covariance:
     heaviest: Floats = field(default_factory=lambda: np.empty(0))  # a row's share, without clusters
     by_cluster: pd.Series[float] | None = None  # each cluster's influence on the first estimate
     clusters: tuple[int, ...] = ()  # how many the sandwich summed over, for each way of clustering
+    strata: int = 0  # how many of a survey's hold rows
 
     @staticmethod
     def of(se: float, df: float = np.inf, by_cluster: pd.Series[float] | None = None) -> Covariance:
@@ -57,12 +59,15 @@ def sandwich(
     weight itself, which is then its leverage: pass `by_leverage`.
     """
     ways, power = cluster_ways(estimates.sample), 1 if by_leverage else 2
+    if (design := estimates.sample.design) and design.strata:
+        plain = (_by_cluster if ways else _by_row)(estimates, False, power)
+        return _by_stratum(estimates, design, plain)
     if not ways:
         return _by_row(estimates, corrected, power)
     if len(ways) == 1:
         return _by_cluster(estimates, corrected, power)
     a, b = ways
-    keys = [a, b, lambda block: a(block) * _SCRAMBLE + b(block)]
+    keys = [a, b, lambda block: a(block) * SCRAMBLE + b(block)]
     first, second, pairs = (_by_cluster(_keyed(estimates, key), corrected, power) for key in keys)
     return _two_way(first, second, pairs, corrected)
 
@@ -143,10 +148,42 @@ def _by_cluster(estimates: Estimates, corrected: bool, power: int) -> Covariance
         spare = np.maximum(df - _cluster_level_terms(sample), 1)
         values, df = values * np.sqrt(df / spare)[:, None], spare
     else:
-        values = values * np.sqrt(len(keys) / (len(keys) - 1))
+        count = sample.design.sizes.sum() if sample.design else len(keys)
+        values = values * np.sqrt(count / (count - 1))
     sizes = 1 / squares.sum(axis=1), 1 / (share**2).sum(axis=1)
     by_cluster = pd.Series(values[0], keys)
     return Covariance(values @ values.T, df, *sizes, by_cluster=by_cluster, clusters=(len(keys),))
+
+
+def _by_stratum(estimates: Estimates, design: SamplingDesign, plain: Covariance) -> Covariance:
+    """The spread of the clusters' influences about their stratum's mean (Binder 1983).
+
+    A cluster with no row of a subpopulation has an influence of 0. It counts in the variance, and
+    not in the degrees of freedom (Korn and Graubard 1999).
+    """
+    sample, influence, sizes = estimates.sample, estimates.influence, design.sizes
+    factor = np.sqrt(sizes / np.maximum(sizes - 1, 1))
+
+    def by_row(block: Block) -> tuple[Floats, Floats, Ints]:
+        stratum = block.columns[STRATUM]
+        values, rows = influence(block) * factor[stratum], np.bincount(stratum, None, len(sizes))
+        return values @ values.T, sums_by(stratum, values, len(sizes)), rows
+
+    by_cluster = None
+    if design.cluster:
+        keys, sums = sample.sum(lambda block: Keyed(block.cluster, influence(block))).sums()
+        stratum, places = design.clusters.to_numpy(), design.clusters.index.get_indexer(keys)
+        values, used = sums_by(places, sums, len(stratum)), np.bincount(stratum[places])
+        means = sums_by(stratum, values, len(sizes)) / sizes
+        values = (values - means[:, stratum]) * factor[stratum]
+        matrix, by_cluster = values @ values.T, pd.Series(values[0], design.clusters.index)
+    else:
+        products, sums, used = sample.sum(by_row)
+        matrix = products - sums / sizes @ sums.T
+        np.fill_diagonal(matrix, np.diag(matrix).clip(0))
+    strata = int(np.count_nonzero(used))
+    df = np.full(len(matrix), max(used.sum() - strata, 1.0))
+    return replace(plain, matrix=matrix, df=df, by_cluster=by_cluster, strata=strata)
 
 
 def _keyed(estimates: Estimates, keys: Keys) -> Estimates:

@@ -143,7 +143,11 @@ def fieller(usual: Interval, terms: Floats, covariance: Floats, level: float) ->
 
 
 def equality_p_value(
-    values: Floats, errors: Floats, df: Floats, by_cluster: Sequence[pd.Series[float]] = ()
+    values: Floats,
+    errors: Floats,
+    df: Floats,
+    by_cluster: Sequence[pd.Series[float]] = (),
+    strata: int = 1,
 ) -> float:
     """The p-value of the test that some estimates are equal.
 
@@ -170,7 +174,7 @@ def equality_p_value(
     if not (noise := ((1 - precision / precision.sum()) ** 2 / df).sum()):
         return float(chdtrc(rank, statistic))
     spare, factor = (count**2 - 1) / (3 * noise), 1 / (1 + 2 * (count - 2) * noise / (count**2 - 1))
-    if is_spanned and (clusters := len(influence) - 1) - rank + 1 < spare:
+    if is_spanned and (clusters := len(influence) - strata) - rank + 1 < spare:
         spare = max(clusters - rank + 1, 1)
         factor = spare / max(clusters, 1)
     return float(fdtrc(rank, spare, factor * statistic / rank))

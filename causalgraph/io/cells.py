@@ -6,11 +6,12 @@ share one interpretation. Every cell that changes is counted.
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import date
+from datetime import date, timedelta
 from numbers import Real
 from typing import Any, Literal
 
@@ -19,6 +20,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+from causalgraph.errors import DataError
 
 from .dates import spelled_dates, spelled_durations
 from .file import Stored, from_arrow
@@ -50,6 +53,7 @@ class Rule:
 
     kind: Literal["any", "codes", "identifiers", "amounts", "local"] = "any"
     missing: tuple[Any, ...] = ()  # the codes that stand for missing
+    fill: Any = None  # what a blank stands for
 
 
 @dataclass
@@ -75,10 +79,11 @@ class ColumnInfo:
     def notes(self, name: str) -> list[str]:
         """A sentence for each kind of change."""
         return [
-            f"In {name}, {count:,} cells were {how}, such as {self.examples[how]}."
+            f"In {name}, {count:,} cells were {how}{example and ', such as '}{example}."
             if count > 1
-            else f"In {name}, 1 cell was {how}: {self.examples[how]}."
+            else f"In {name}, 1 cell was {how}{example and ': '}{example}."
             for how, count in self.changed.items()
+            for example in [self.examples[how]]
         ]
 
 
@@ -109,6 +114,58 @@ def normalise(
     if stored.labels and values.dtype.kind in "iuf" and rule.kind != "identifiers":
         values = _labelled(values, stored.labels, rule, info)
     return values, info
+
+
+def filled(
+    name: str, stored: Stored, values: pd.Series[Any], rule: Rule, info: ColumnInfo
+) -> pd.Series[Any]:
+    """A normalised column with the rule's `fill` in its blanks. Missing codes stay missing."""
+    if rule.fill is None:
+        return values
+    blank = (normalise(name, stored, Rule("identifiers"))[0] if rule.missing else values).isna()
+    if not blank.any():
+        return values
+    is_category = isinstance(values.dtype, pd.CategoricalDtype)
+    known = dict(info.aliases)
+    if is_category or is_text(values):
+        known |= {level: level for level in values.dropna().unique()}
+    spellings = {
+        as_text(alias).casefold(): level for alias, level in known.items() if level is not None
+    }
+    fill = spellings.get(as_text(rule.fill).casefold(), rule.fill)
+    if is_category:
+        values = values if fill in values.cat.categories else values.cat.add_categories([fill])
+    elif is_text(values):
+        fill = as_text(fill)
+    elif rule.kind in ("codes", "identifiers") and pd.isna(pd.to_numeric(fill, errors="coerce")):
+        values = values.map(as_text, "ignore").astype(object)
+    else:
+        fill = as_value_of(name, values, fill, "fill")
+        if values.dtype.kind == "b" and fill in (0, 1):
+            fill = bool(fill)
+        elif values.dtype.kind in "biu" and (values.dtype.kind != "i" or fill % 1):
+            values = values.astype(float)
+    info.count(f"blank, and filled with {_shown(fill)}", blank.sum(), "")
+    return values.mask(blank, fill)
+
+
+def as_value_of(name: str, column: pd.Series[Any], given: Any, keyword: str) -> Any:
+    """What a user typed, as a number, date or duration like a column's. A duration is in days."""
+    with suppress(ValueError, TypeError):
+        if column.dtype.kind == "m":
+            is_span = isinstance(given, timedelta)
+            return pd.Timedelta(given) if is_span else pd.Timedelta(days=float(given))
+        if column.dtype.kind != "M":
+            return float({"true": 1, "false": 0}.get(str(given).lower(), given))
+        if re.match(r"\d{4}(-|$)", str(given)):
+            time, zone = pd.Timestamp(str(given)), column.dt.tz
+            return time.tz_convert(zone) if time.tz else time.tz_localize(zone)
+    kind = {"M": "dates. Write one as year-month-day", "m": "durations. Give a number of days"}
+    numbers = "numbers. Give a number, or list the column in categorical= if they are codes"
+    raise DataError(
+        f"{keyword}= gives {given!r} for {name!r}, which holds "
+        f"{kind.get(column.dtype.kind, numbers)}."
+    )
 
 
 def native(column: pd.Series[Any]) -> pd.Series[Any]:

@@ -50,7 +50,7 @@ def treated_clusters(sample: Sample) -> int:
 
 def fetch(request: Request, sample: Sample, optional: Iterable[str]) -> pd.DataFrame:
     """The sample's rows of the study's own columns, and of the `optional` ones that exist."""
-    weights, clusters = request.options.weights, request.options.clusters
+    weights, clusters = request.options.weights, request.options.design_columns
     named = [*request.estimand.columns, request.options.duration, weights, *clusters]
     needed = dict.fromkeys(filter(None, named))
     table = request.source.table(list(needed), sorted(optional), clusters)

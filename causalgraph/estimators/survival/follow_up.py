@@ -55,11 +55,12 @@ def read_follow_up(request: Request, numbers: list[str]) -> FollowUp:
         raise MethodError(
             f"censored must be one level, not {options.censored!r}. Merge levels in the data first."
         )
-    if duration in (*estimand.columns, options.by):
+    if duration in (*estimand.columns, *options.groupings, *(options.where or ())):
         raise MethodError(
             f"duration={duration!r} is the follow-up time, so it cannot also be the treatment, the "
-            "outcome, a covariate or by=. The outcome is the column that says how follow-up ended, "
-            "such as 1 for death and 0 for censored; keep the time out of the graph."
+            "outcome, a covariate, by= or where=. The outcome is the column that says how "
+            "follow-up ended, such as 1 for death and 0 for censored; keep the time out of the "
+            "graph."
         )
     # A subgroup may lack a level, and the rest must still mean the same.
     source = request.subgroup.source if request.subgroup else request.source

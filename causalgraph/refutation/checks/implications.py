@@ -108,6 +108,7 @@ def _implied(request: Request, among: frozenset[Any]) -> list[Independence]:
     estimand, subgroup = request.estimand, request.subgroup
     graph = estimand.graph
     fixed = {*graph.marks["selected"], *([subgroup.column] if subgroup else [])}
+    fixed |= set(request.options.where or ())
     fixed &= set(graph.nodes)
     return [
         (a, b, given)

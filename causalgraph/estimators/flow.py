@@ -1,0 +1,49 @@
+"""The flow of rows from the data to an estimate, and the blanks among them, as STROBE asks."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+from causalgraph.data.schema import Tally, survey
+from causalgraph.data.source import criteria_of
+from causalgraph.estimators.fit import Fit
+from causalgraph.estimators.method import Request
+
+
+def not_eligible(request: Request) -> int:
+    """How many rows `where` left out. A subgroup counts only its own rows."""
+    return 0 if request.subgroup else sum(each.counts[1] for each in criteria_of(request.source))
+
+
+def flow_of(request: Request, fit: Fit) -> pd.DataFrame:
+    """By step: the `rows` that it concerns, and how many are `left` after it."""
+    given = getattr(fit, "given", None) or fit.sample
+    criteria = [] if request.subgroup else criteria_of(request.source)
+    lost = {f"not eligible (needs: {each.words})": each.counts[1] for each in criteria}
+    unusable = incomplete = min(given.n_given - given.n, fit.n_dropped)
+    if unusable and given.is_weighted:
+        is_dropping = request.options.missing == "drop"
+        incomplete = min(given.n_given - _tallies(request)[0], unusable) * is_dropping
+    rest = "trimmed or unmatched" if getattr(fit, "restrictions", ()) else "not used by the method"
+    dropped = {"with missing values": incomplete, "with a weight of 0": unusable - incomplete}
+    dropped[rest] = fit.n_dropped - unusable
+    lost |= {step: rows for step, rows in dropped.items() if rows}
+    steps = {"read": (left := fit.n + sum(lost.values()), left)}
+    for step, rows in lost.items():
+        left -= rows
+        steps[step] = rows, left
+    steps["used"] = left, left
+    return pd.DataFrame(list(steps.values()), pd.Index(steps, name="step"), ["rows", "left"])
+
+
+def blanks_of(request: Request) -> pd.Series[int]:
+    """The number of missing values in each of the study's columns, among the eligible rows."""
+    return pd.Series({name: t.missing for name, t in _tallies(request)[1].items()}, name="missing")
+
+
+def _tallies(request: Request) -> tuple[int, dict[str, Tally]]:
+    options = request.options
+    named = [*request.estimand.columns, options.duration, options.weights, *options.design_columns]
+    names = list(dict.fromkeys(filter(None, named)))
+    table = (request.subgroup or request.source).table(names, identifiers=options.design_columns)
+    return survey(table, names, ())[1:]
