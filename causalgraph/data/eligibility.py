@@ -59,7 +59,7 @@ def eligible(source: Source, criteria: Criteria) -> Source:
 
 def _are_values(values: Iterable[Any]) -> bool:
     kinds = str | Real | np.bool_ | date | timedelta | np.datetime64
-    return all(isinstance(each, kinds) and not pd.isna(each) for each in values)  # type: ignore[call-overload]
+    return all(isinstance(each, kinds) and not pd.isna(each) for each in values)
 
 
 def _among(name: str, levels: Any, tally: Tally, table: Table) -> tuple[Keep, str]:
@@ -113,7 +113,7 @@ def _span(name: str, bound: Any, column: pd.Series[Any]) -> tuple[float, float]:
     if isinstance(value, pd.Timedelta):
         return value.total_seconds(), value.total_seconds()
     if not isinstance(value, pd.Timestamp):
-        stored = float(np.float32(value)) if column.dtype.itemsize == 4 and value % 1 else value
+        stored = float(np.float32(value)) if column.dtype in ("float32", "Float32") else value
         return stored, stored
     end = value
     if not isinstance(bound, datetime) and ":" not in str(bound):

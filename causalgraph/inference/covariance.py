@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats, Ints
+from causalgraph.data.block import Array, Block, ByRow, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.data.strata import SCRAMBLE, STRATUM, SamplingDesign
 from causalgraph.data.sums import Keyed, Largest, sums_by
@@ -164,7 +164,7 @@ def _by_stratum(estimates: Estimates, design: SamplingDesign, plain: Covariance)
     sample, influence, sizes = estimates.sample, estimates.influence, design.sizes
     factor = np.sqrt(sizes / np.maximum(sizes - 1, 1))
 
-    def by_row(block: Block) -> tuple[Floats, Floats, Ints]:
+    def by_row(block: Block) -> tuple[Floats, Floats, Array]:
         stratum = block.columns[STRATUM]
         values, rows = influence(block) * factor[stratum], np.bincount(stratum, None, len(sizes))
         return values @ values.T, sums_by(stratum, values, len(sizes)), rows
@@ -172,7 +172,7 @@ def _by_stratum(estimates: Estimates, design: SamplingDesign, plain: Covariance)
     by_cluster = None
     if design.cluster:
         keys, sums = sample.sum(lambda block: Keyed(block.cluster, influence(block))).sums()
-        stratum, places = design.clusters.to_numpy(), design.clusters.index.get_indexer(keys)
+        stratum, places = design.clusters.to_numpy(), design.clusters.index.searchsorted(keys)
         values, used = sums_by(places, sums, len(stratum)), np.bincount(stratum[places])
         means = sums_by(stratum, values, len(sizes)) / sizes
         values = (values - means[:, stratum]) * factor[stratum]
