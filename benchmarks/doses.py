@@ -36,7 +36,7 @@ def coverage(studies=200, rows=1000, *names):
 
 def timings():
     print("| rows | three levels | one more unit | two doses | curve |\n" + "|---" * 5 + "|")
-    for rows in (1000, 10_000, 100_000, 1_000_000):
+    for rows in (1000, 10_000, 100_000):
         estimand, data = standard(rows)
         dose = 0.4 * (data["x0"] - data["x1"]) + np.random.default_rng(1).normal(size=rows)
         doses = data.assign(t=dose, y=data["y"] + dose)

@@ -91,6 +91,7 @@ class DoseFit(AdjustedFit):
     modelled: Sample  # the rows that the models were fitted on: more than those of a subgroup
     positivity: Positivity
     predicted: Fitted  # each row's outcome at those doses, or its derivative
+    through_covariates: ByRow  # its influence through those: no first stage needs this slow part
     weights: ByRow  # of each row's residual in each estimate's correction
     unadjusted: Callable[[], ByRow]  # works out the same for a regression on the dose alone
     is_robust: bool  # whether those weights come from the generalised propensity score
@@ -102,9 +103,11 @@ class DoseFit(AdjustedFit):
 
     @cached_property
     def estimates(self) -> Estimates:
-        influence = stacked(self.modelled, self.parts, self.first_stages)
+        rest, own = stacked(self.modelled, self.parts, self.first_stages), self.through_covariates
         own_group = np.eye(len(self.values), dtype=bool)
-        return Estimates(self.values, self.modelled, influence, self.weights, own_group)
+        return Estimates(
+            self.values, self.modelled, lambda b: rest(b) + own(b), self.weights, own_group
+        )
 
     def covariance(self, gradient: Floats) -> Covariance:
         # Two doses share rows, so their contrast rests on the difference of their weights.

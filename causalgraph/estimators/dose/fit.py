@@ -294,9 +294,8 @@ def _averaged(
         return left / np.sqrt(1 - hat.clip(outcome.leverage(block), 0.8))  # type: ignore[no-any-return]
 
     def parts(block: Block) -> Parts:
-        covariate = (predicted.predict(block) - means[:, None]) * share(block)
-        own = correction.weights(block) * residual(block) if is_corrected else 0 * covariate
-        return Parts(own, covariate)
+        own = is_corrected * correction.weights(block) * residual(block)
+        return Parts(own, np.zeros((1, 1)))
 
     def by_outcome(block: Block, _: Parts) -> Floats:
         return -float(is_corrected) * correction.weights(block)[:, None]
@@ -325,6 +324,7 @@ def _averaged(
         nuisance={"propensity": [score.mean] * is_robust, "outcome": [outcome]},
         positivity=positivity,
         predicted=predicted,
+        through_covariates=lambda block: (predicted.predict(block) - means[:, None]) * share(block),
         weights=correction.weights,
         unadjusted=lambda: regression(is_weighted=False, is_adjusted=False).weights,
         is_robust=is_robust,

@@ -36,6 +36,7 @@ class _OutcomeModel(NamedTuple):
     """A spline regression on what the bias correction leaves of an arm's outcomes."""
 
     fit: Fitted
+    sample: Sample  # every row, with its covariates
     used: Sample  # the rows that it was fitted on
     rows: Mask  # which those are
     predicted: Floats  # for every row
@@ -117,18 +118,24 @@ class Matched:
     @cached_property
     def otsu_rai(self) -> Parts:
         """Each row's own influence, as clusters and a fitted score need it (Otsu and Rai 2017)."""
-        models = self._models if self.scores is None else self._fit(self._on_score(self.scores))
-        parts = self._linearised(models)
+        parts = self._linearised(self._models if self.scores is None else self._score_models)
         if self.sample.has_gaps:  # a row's place in the target, too, depends on being recorded
             return Parts(parts.residual + parts.covariate, 0 * parts.covariate)
         return parts
 
-    def debiased(self, fit: ArmFit) -> ArmFit:
-        """The fit less the bias that spline outcome models show the inexact matches to leave."""
-        values, (residual, covariate) = fit.values.copy(), self._linearised(self._models)
-        for arm, model in self._models.items():
+    def debiased(self, fit: ArmFit, parts: Parts, *, trusts_score: bool) -> ArmFit | None:
+        """The fit less the bias that spline outcome models show the inexact matches to leave.
+
+        If the score is trusted, only a gap between the arms' scores can leave any.
+        """
+        variance = float(np.square(np.diff(np.add(*parts), axis=0)).sum())
+        if trusts_score and self._most_score_bias() ** 2 <= variance:
+            return None
+        models = self._score_models if trusts_score else self._models
+        values, (residual, covariate) = fit.values.copy(), self._linearised(models)
+        for arm, model in models.items():
             if self.sample.is_weighted:
-                _require_ignorable_weights(self.block, model, self._variance(fit))
+                _require_ignorable_weights(self.block, model, variance)
             mean = self.means[arm]
             gap = (mean.implied - mean.target) / mean.target.sum()
             values[arm] -= gap @ model.predicted
@@ -140,15 +147,12 @@ class Matched:
             first_stages=(),
         )
 
-    def leaves_score_gap(self, fit: ArmFit) -> bool:
-        """Whether the arms' mean scores differ enough to bias the effect by a standard error.
-
-        The bias is at most the gap in the score's standard deviations, times the outcome's.
-        """
+    def _most_score_bias(self) -> float:
+        """The standardised gap between the arms' scores, times the outcome's spread."""
         assert self.scores is not None
         control, treated = (mean.weights for mean in self.means)
         gap = (treated - control) @ self.scores / treated.sum()
-        return bool(gap**2 * self.block.y.var() > self.scores.var() * self._variance(fit) + 1e-30)
+        return float(gap * self.block.y.std() / max(self.scores.std(), 1e-9))
 
     def pairs(self) -> pd.DataFrame:
         """Who was matched with whom."""
@@ -174,9 +178,6 @@ class Matched:
         )
         return Captioned(pd.DataFrame(columns), caption)
 
-    def _variance(self, fit: ArmFit) -> float:
-        return float(np.square(np.diff(np.add(*fit.parts(self.block)), axis=0)).sum())
-
     def _linearised(self, models: Mapping[int, _OutcomeModel]) -> Parts:
         size = self.means[0].target.sum()
         target = self.means[0].target / size
@@ -193,7 +194,7 @@ class Matched:
 
     def _through(self, model: _OutcomeModel, weights: Floats) -> Floats:
         """The influence of a model's rows on a weighted sum of its predictions."""
-        slope = self.sample.sum(lambda b: model.fit.slope(b, self.at(weights, b)[None, None]))
+        slope = model.sample.sum(lambda b: model.fit.slope(b, self.at(weights, b)[None, None]))
         influence = model.fit.influence(slope)
         return model.used.gather(lambda block: np.ravel(influence(block)))
 
@@ -213,17 +214,20 @@ class Matched:
             (fit,) = fit_models(Spline(), used, [response], "outcome")
             predicted, residual = sample.gather(fit.predict)[0], np.zeros(len(rest))
             residual[rows] = (rest - predicted)[rows] * used.gather(fit.inflation)
-            models[arm] = _OutcomeModel(fit, used, rows, predicted, residual)
+            models[arm] = _OutcomeModel(fit, sample, used, rows, predicted, residual)
         return models
 
-    def _on_score(self, scores: Floats) -> Sample:
-        """The sample with only what matches on a score agree in; all else counts as noise."""
-        name, odds = self.sample.spare_name("log odds"), log_odds(scores.clip(1e-6, 1 - 1e-6))
-        return replace(
+    @cached_property
+    def _score_models(self) -> dict[int, _OutcomeModel]:
+        """The models on only what matches on a score agree in; all else counts as noise."""
+        assert self.scores is not None
+        name, odds = self.sample.spare_name("log odds"), log_odds(self.scores.clip(1e-6, 1 - 1e-6))
+        sample = replace(
             self.sample.with_rows(self.block.with_column(name, odds.round(9))),
             covariates=(*self.ruled, name),
             centres={**self.sample.centres, name: float(odds.mean())},
         )
+        return self._fit(sample)
 
 
 def _correction_noise(mean: ArmMean) -> Floats:

@@ -251,23 +251,18 @@ class Matching(AdjustingMethod):
         count = np.count_nonzero(sizes)
         note = f"{short:,} of the {count:,} matched rows have fewer than {self.k} matches."
 
-        def parts(block: Block) -> Parts:
-            whole = matched.otsu_rai if is_staged or sample.is_clustered else matched.abadie_imbens
-            return Parts(*(matched.at(part, block) for part in whole))
+        def whole() -> Parts:
+            return matched.otsu_rai if is_staged or sample.is_clustered else matched.abadie_imbens
 
-        def debiased() -> ArmFit | None:
-            is_close = is_trusted and not matched.leaves_score_gap(fit)
-            return None if is_close else matched.debiased(fit)
-
-        fit = MatchedFit(
+        fit: MatchedFit = MatchedFit(
             sample=sample.where(lambda block: ~matched.at(is_lost, block)) if lost else sample,
             task=task,
             matched=matched,
             values=np.array([mean.value for mean in matched.means]),
-            parts=parts,
+            parts=lambda block: Parts(*(matched.at(part, block) for part in whole())),
             has_hc2=True,
             first_stages=(score_stage(score, task.target),) if score and is_staged else (),
-            debiased=debiased,
+            debiased=lambda: matched.debiased(fit, whole(), trusts_score=is_trusted),
             # Without replacement the bias does not vanish in a large sample (Sävje 2022).
             is_restricted=self._reuses and not self.bias_correction,
             weights=lambda block: matched.at(matched.weights, block),
