@@ -34,7 +34,7 @@ def _summary(found):
 _COLUMNS = ["studies", "bias / spread", "se / spread", "coverage"]
 
 
-def coverage(draws=600):
+def coverage(draws=400):
     """Coverage with unit and period fixed effects, clustered by unit unless the noise is not."""
     straight = {
         "200 units": {},
@@ -64,11 +64,11 @@ def coverage(draws=600):
         return type(method.outcome).__name__, name, *_summary(found)
 
     cases = [(*each, LINEAR, draws) for each in straight.items()]
-    cases += [(*each, cg.PartiallyLinear(), draws // 2) for each in bent.items()]
+    cases += [(*each, cg.PartiallyLinear(), draws) for each in bent.items()]
     table(["models", "design", *_COLUMNS], (row(*each) for each in cases))
 
 
-def two_way(draws=500):
+def two_way(draws=300):
     """Coverage with shocks in two crossing groups."""
     designs = {
         "40 by 40": {},

@@ -140,7 +140,7 @@ def frontdoor(draws=500):
     table(["design", "rows", "bias / spread", "se / spread", "coverage"], (row(*c) for c in cases))
 
 
-def bends(draws=500):
+def bends(draws=200):
     """How often StraightCovariates fails, at an error rate of 5%."""
     shapes = {
         "nothing more": lambda x, w: 0,

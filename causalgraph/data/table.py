@@ -75,9 +75,9 @@ def streamed_error(needed_by: str) -> MethodError:
     """The refusal for work that needs all rows at once, on data that are streamed."""
     return MethodError(
         f"{needed_by} needs all rows at once, and these data are read a part at a time. "
-        "DoublyRobust, Weighting, Regression, Stratification, EntropyBalancing, Conditioning and "
-        "TwoStage work on them with the built-in models; or load the data, or a sample of them, "
-        "into a pandas frame."
+        "DoublyRobust, Weighting, Regression, Stratification, EntropyBalancing, Conditioning, "
+        "PartiallyLinear and TwoStage work on them with the built-in models; or load the data, or "
+        "a sample of them, into a pandas frame."
     )
 
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats, Mask
 from causalgraph.data.sample import Sample
+from causalgraph.data.strata import SCRAMBLE
 from causalgraph.diagnostics.calibration import treatment_response
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.display.text import number
@@ -28,7 +29,7 @@ from causalgraph.inference.intervals import Interval, wald
 from causalgraph.models import Linear, Logit, Spline
 from causalgraph.models.basis import Basis
 from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Fitted, Response
+from causalgraph.models.fitted import Fitted, Given, Response, Summary, summarise
 from causalgraph.models.fitting import AnyModel, fit_models, is_flexible
 from causalgraph.models.fixed_effects import ByLevel, FixedEffects, crossings
 from causalgraph.models.model import Frozen, Model
@@ -38,7 +39,6 @@ from causalgraph.models.terms import Term, read_terms
 Columns = Mapping[str, ByRow]  # by the names that messages use
 
 _MOST_INDICATORS = 12  # a category with more levels is absorbed
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 # A model sees a wide category, and so can find its interactions, only within both limits.
 _MOST_MODELLED_LEVELS, _ROWS_PER_MODELLED_LEVEL = 100, 50
 _REDUNDANT = 1e-11  # a share of a term's sum of squares that is only rounding
@@ -61,6 +61,7 @@ class Controls:
 
     terms: tuple[ByRow, ...]
     absorbed: tuple[str, ...]
+    given: tuple[str, ...] = ()  # the names of the terms that no model chose
     fits: Mapping[str, Fitted] = field(default_factory=dict)  # that chose terms, by their column
 
     def design(self, block: Block, *more: Floats) -> Floats:
@@ -96,6 +97,10 @@ class Residuals:
             found = found - effects.take(block.columns[name], axis=1)
         return found
 
+    def model_of(self, at: int, name: str) -> Fitted:
+        """The nuisance model of a column: the fit that chose terms for it, or else this one."""
+        return self.controls.fits.get(name) or _Projection(self, at, name)
+
     def small_sample_factor(self, slopes: int, is_clustered: bool) -> float:
         """The factor of HC1, or that of CR1 beside G / (G - 1), with so many more coefficients."""
         if is_clustered:
@@ -120,6 +125,29 @@ class Residuals:
         alone = f" {self.singletons:,} rows are alone in their level, and so carry no weight."
         text = f"Fixed effects were absorbed for {listing(sizes)}.{alone * bool(self.singletons)}"
         return (text,) if sizes else ()
+
+
+@dataclass(frozen=True, eq=False)
+class _Projection(Fitted):
+    """One column's least-squares fit on the controls."""
+
+    left: Residuals
+    at: int
+    name: str
+
+    def predict(self, block: Block) -> Floats:
+        return (self.left.columns(block) - self.left(block))[[self.at]]
+
+    def held_out(self) -> Fitted:
+        """Leaving each row out, if it had the mean leverage (Craven and Wahba 1979)."""
+        left, excess = self.left, self.left.small_sample_factor(0, False) - 1
+        return Given(lambda block: self.predict(block) - excess * left(block)[self.at])
+
+    def summary(self, sample: Sample) -> Summary:
+        values = partial(_row, self.left.columns, self.at)
+        response = Response(self.name, Family(), values, weight=weight_of)
+        terms = ", ".join(self.left.controls.given) or "a constant"
+        return summarise(self, response, terms, sample)
 
 
 class Decided(Support):
@@ -293,7 +321,8 @@ def _of_terms(terms: Sequence[Term], sample: Sample) -> Controls:
         if sizes[name] > _MOST_INDICATORS or (sample.is_clustered and place < 2)
     )
     dense = [term for term in terms if len(term) > 1 or term[0] not in absorbed]
-    return Controls((partial(_features, Basis.of(dense, sample)),), absorbed)
+    features = partial(_features, Basis.of(dense, sample))
+    return Controls((features,), absorbed, tuple("*".join(term) for term in terms))
 
 
 def _features(basis: Basis, block: Block) -> Floats:
@@ -336,10 +365,10 @@ def _with_model(controls: Controls, sample: Sample, nuisance: Nuisance, seed: in
         model, sample.pilot if isinstance(model, Model) else sample, responses, "", seed=seed
     )
     chosen = [partial(_features, fits[0].frozen().basis)] * (not isinstance(model, Plain))
-    return Controls(
-        (*controls.terms, *chosen, *(fit.predict for fit in fits if is_binary)),
-        controls.absorbed,
-        {**controls.fits, **dict(zip(columns, fits, strict=True))},
+    return replace(
+        controls,
+        terms=(*controls.terms, *chosen, *(fit.predict for fit in fits if is_binary)),
+        fits={**controls.fits, **dict(zip(columns, fits, strict=True))},
     )
 
 
@@ -352,8 +381,7 @@ def _counts(sample: Sample, fixed: FixedEffects, terms: int) -> tuple[int, int, 
 
     def part(block: Block) -> tuple[Any, ...]:
         # A category is nested in the clusters if a number drawn for each never varies in a level.
-        lots = [(way(block).astype(np.uint64) * _SCRAMBLE) * 2.0**-64 * block.r for way in ways]
-        values = np.array([block.r, *lots])
+        values = np.array([block.r, *(way(block) * SCRAMBLE for way in ways)], float) * block.r
         by_level = tuple(ByLevel(block.columns[n], values, size) for n, size in sizes.items())
         return np.vecdot(values, values), by_level
 

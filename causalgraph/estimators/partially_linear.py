@@ -121,9 +121,6 @@ class PartiallyLinear(AdjustingMethod):
             own = weight_of(block) * t * (y - slope * t) * (step / spread)
             return Parts(own[None], np.zeros((1, 1)))
 
-        fits = left.controls.fits
-        roles = {"treatment": _TREATMENT, "outcome": _OUTCOME}
-        nuisance = {role: [fits[name]] for role, name in roles.items() if name in fits}
         return PartiallyLinearFit(
             sample=sample,
             given=given,
@@ -132,7 +129,11 @@ class PartiallyLinear(AdjustingMethod):
             values=np.array([slope * step]),
             parts=parts,
             first_stages=missingness,
-            nuisance=nuisance | {"missingness": [stage.model for stage in missingness]},
+            nuisance={
+                "treatment": [left.model_of(0, _TREATMENT)],
+                "outcome": [left.model_of(1, _OUTCOME)],
+                "missingness": [stage.model for stage in missingness],
+            },
             restrictions=tuple(restrictions),
             notes=left.notes(),
             residuals=left,

@@ -4,6 +4,7 @@ A unit is a row, or a cluster if the sample has them. A unit pulls its group's m
 and so hides a part of its own variance. Bell and McCaffrey's (2002) bias-reduced estimator, HC2
 for rows and CR2 for clusters, restores that part. The degrees of freedom are Satterthwaite's.
 A survey with strata has its own convention: Taylor linearisation, on clusters less strata.
+Two-way clustering combines three such covariances.
 """
 
 from __future__ import annotations

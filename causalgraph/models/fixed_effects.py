@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from itertools import combinations
 from typing import Any
 
@@ -48,7 +49,7 @@ class ByLevel:
         if not self._waiting:
             return np.asarray(self._table)
         codes, values = (np.concatenate(each, axis=-1) for each in zip(*self._waiting, strict=True))
-        return self._table + sums_by(codes.astype(np.intp), values, self._count)
+        return self._table + sums_by(codes.astype(np.intp, copy=False), values, self._count)
 
 
 class Crossing:
@@ -73,7 +74,7 @@ class Crossing:
         from scipy.sparse import coo_array
 
         weight, first, second = map(np.concatenate, zip(*self._parts, strict=True))
-        pairs = coo_array((weight, (first.astype(np.int32), second.astype(np.int32))), self._shape)
+        pairs = coo_array((weight, (first, second)), self._shape)
         pairs.has_canonical_format = True  # spares a sort: products add up repeats anyway
         found = pairs.tocsr()
         found.eliminate_zeros()
@@ -82,8 +83,9 @@ class Crossing:
 
 def crossings(block: Block, sizes: Mapping[str, int], weight: Floats) -> tuple[Crossing, ...]:
     """A block's part of the crossing of each pair of categories, which have so many levels."""
+    codes = {name: block.columns[name].astype(np.int32) for name in sizes}
     return tuple(
-        Crossing([(weight, block.columns[a], block.columns[b])], (sizes[a], sizes[b]))
+        Crossing([(weight, codes[a], codes[b])], (sizes[a], sizes[b]))
         for a, b in combinations(sizes, 2)
     )
 
@@ -103,7 +105,7 @@ class FixedEffects:
         own = sums[first].T * (inverse := _inverse(self.weights[first]))
         if not rest:
             return {first: own.T}
-        cross = hstack([self.shared[first, name] for name in rest], "csr")
+        cross = reduce(lambda a, b: hstack([a, b], "csr"), (self.shared[first, n] for n in rest))
         blocks = {**self.shared, **{(b, a): each.T for (a, b), each in self.shared.items()}}
         blocks |= {(name, name): diags_array(self.weights[name]) for name in rest}
         others = block_array([[blocks[a, b] for b in rest] for a in rest], format="csr")

@@ -285,8 +285,9 @@ def test_an_offer_streams_pickles_plots_and_ignores_its_coding():
 
 
 def test_an_offer_that_moves_almost_nobody_bounds_nothing():
-    data, estimand, _ = offer(uptake=1e-3)
-    assert cg.estimate(estimand, data).ci == (-np.inf, np.inf)
+    studies = (offer(seed, rows=600, uptake=1e-3) for seed in range(20))
+    found = [cg.estimate(estimand, data).ci for data, estimand, _ in studies]
+    assert found.count((-np.inf, np.inf)) >= 17  # one in twenty looks strong by chance
 
 
 def test_an_instrument_without_positivity_is_refused_with_a_way_out():

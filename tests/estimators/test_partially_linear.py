@@ -249,3 +249,9 @@ def test_checks_sensitivity_report_and_pickle(method, binary):
     assert 0.1 < sensitivity.robustness_value < 0.9
     assert "partially linear" in cg.report(effect, verdicts, sensitivity).html
     assert pickle.loads(pickle.dumps(effect)).to_dict() == effect.to_dict()
+
+
+def test_the_models_of_least_squares_are_listed():
+    models = fit(panel(lag=0)).models
+    assert models.terms.tolist() == ["period, unit, w, x"] * 2
+    assert models.error["treatment"] == pytest.approx(1.1, abs=0.06)  # sqrt(1 + 1 / 5 rows)

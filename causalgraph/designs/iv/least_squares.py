@@ -160,7 +160,10 @@ def least_squares(
         partialled=left,
         instruments=instruments,
         decided=decided,
-        nuisance={"covariates": list(controls.fits.values())},
+        nuisance={
+            "treatment": [left.model_of(1, "the treatment")],
+            "outcome": [left.model_of(0, "the outcome")],
+        },
         notes=left.notes(),
         description="Two-stage least squares on all instruments, with a sandwich standard error"
         + f", holding the covariates fixed by {in_words(model)}" * bool(sample.covariates)
