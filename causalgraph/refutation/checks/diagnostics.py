@@ -70,7 +70,7 @@ class Balance(Check):
                 f"clearly above the limit of {limit}"
                 if p < trial.alpha
                 else f"above the limit of {limit}, on too few effective rows to rule out chance"
-            ) + "; use a method that balances it, such as EntropyBalancing or DoublyRobust"
+            ) + "; use a method that balances it, such as EntropyBalancing"
         message = (
             f"After adjustment the groups differ by {'' if len(suspects) else 'at most '}"
             f"{sizes.iloc[at]:.2f} standard deviations in {sizes.index[at]}, {meaning}."

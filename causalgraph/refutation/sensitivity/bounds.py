@@ -116,9 +116,8 @@ def bound_of(effect: Any, benchmark: Sequence[str]) -> tuple[Bound, pd.DataFrame
             bound = bound if agrees else _with_own_margin(bound, effect)
             if not benchmark:
                 return bound, None
-            short = _regression(
-                _without(sample, benchmark), _terms_without(terms, benchmark, sample)
-            )
+            fewer = _terms_without(terms, benchmark, sample)
+            short = _regression(_without(sample, benchmark), fewer)
             return bound, bound.table(bound, _of_residuals(fit, sample, short))
     return (_partially_linear if is_partial else _doubly_robust)(effect, benchmark)
 
@@ -167,9 +166,9 @@ def _with_own_margin(bound: Bound, effect: Any) -> Bound:
     if holds_no_effect(effect):
         return replace(bound, margin=np.inf)
     numbers = np.array([effect.value, *effect.ci])
-    value, *ends = (
-        np.log(np.maximum(numbers, 1e-300)) if effect.request.options.is_ratio else numbers
-    )
+    if effect.request.options.is_ratio:
+        numbers = np.log(np.maximum(numbers, 1e-300))
+    value, *ends = numbers
     return replace(bound, margin=abs(bound.difference) * (1 - min(ends, key=abs) / value))
 
 

@@ -35,7 +35,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Sensitivity(Printable, Result):
-    """How strong a hidden confounder would have to be. What does not apply is None."""
+    """How strong a hidden confounder would have to be.
+
+    What does not apply is None, or NaN for a robustness value.
+    """
 
     effect: Effect
     bound: Bound | None
