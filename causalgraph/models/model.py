@@ -119,4 +119,5 @@ class Frozen(Model):
             like=like if is_warm and not added else (),
             tolerance=REFIT_TOLERANCE,
         )
-        return [replace(fit, refit=self) for fit in fits]
+        refit = Frozen(self.source, basis, (*self.covariates, *(n for (n,) in extra)), tuple(fits))
+        return [replace(fit, refit=refit) for fit in fits]
