@@ -81,6 +81,13 @@ class Refitter:
         """The method's estimate on changed rows; the logarithm, for a ratio."""
         return self.method.solve(sample, self.effect.fit.task).contrast(self.effect.scale)[0]
 
+    def warmed(self, draw: Sample) -> Refitter:
+        """The refitter whose models start from their fit to one draw, which the rest resemble."""
+        try:
+            return replace(self, method=self.method.solve(draw, self.effect.fit.task).frozen)
+        except CausalGraphError:
+            return self
+
     def refits(self, draws: int, draw: Callable[[], Sample], label: str) -> tuple[Floats, str]:
         """The estimates of the draws that can be fitted, and a phrase that counts them."""
         values, reason = [], ""
@@ -165,7 +172,8 @@ class PlaceboTreatment(Refitting):
             return refitter.sample.with_rows(moved.changed(t=block.t[donor]))
 
         change = f"With the treatment shuffled{' among clusters' * by_cluster}"
-        return _centred(refitter, trial, change, refitter.refits(self.draws, draw, "Placebos"))
+        refits = refitter.warmed(draw()).refits(self.draws, draw, "Placebos")
+        return _centred(refitter, trial, change, refits)
 
 
 @dataclass(frozen=True)
@@ -188,7 +196,7 @@ class RandomCommonCause(Refitting):
             return wider.with_rows(block.with_column(coin, tosses))
 
         with_coin = replace(refitter, method=refitter.method.including([coin]))
-        refits = with_coin.refits(self.draws, draw, "Random causes")
+        refits = with_coin.warmed(draw()).refits(self.draws, draw, "Random causes")
         return _centred(refitter, trial, "With a random covariate added", refits, unchanged)
 
 
