@@ -42,7 +42,8 @@ from causalgraph.models import Auto, Linear
 from causalgraph.models.fitted import Rows
 from causalgraph.models.fitting import AnyModel, is_flexible
 
-_FEW_AT_RISK = 10  # with fewer, a curve is usually not drawn (Pocock, Clayton and Altman 2002)
+# Greenwood's interval falls short with few rows at risk (Fay, Brittain and Proschan 2013).
+_FEW_AT_RISK = 10
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,11 @@ class TimeToEvent(AdjustingMethod):
     def fit(self, sample: Sample, request: Request) -> SurvivalFit:
         options = request.options
         task = Task(TARGETS[options.target], options.seed)
-        fit = self._solve(sample, task, partial(self.method.fit, request=request)).described(
-            options
-        )
+        fit = self._solve(sample, task, partial(self.method.fit, request=request))
+        # Models that never saw a subgroup's column could miss both its events and its censoring.
+        if not {*options.groupings} <= {*sample.covariates}:
+            fit = replace(fit, subgroup=None)
+        fit = fit.described(options)
         return replace(fit, notes=tuple(dict.fromkeys(fit.notes)))
 
     def solve(self, sample: Sample, task: Task) -> SurvivalFit:
@@ -121,9 +124,8 @@ class TimeToEvent(AdjustingMethod):
             return self._modelled(sample, times, task)
         if not isinstance(method, Weighting):
             return self._fit(sample, WeightedMeans(sample, times, ordinary))
-        found = scored(
-            sample, method.propensity, task, method.trim
-        )  # once, for all pseudo-outcomes
+        # One fit of the score serves every pseudo-outcome.
+        found = scored(sample, method.propensity, task, method.trim)
 
         def weighting(rows: Sample) -> ArmFit:
             return weighted(replace(found, sample=rows), task, {})

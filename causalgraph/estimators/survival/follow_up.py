@@ -13,7 +13,8 @@ from causalgraph.data.block import Block, ByRow, Floats, Ints, Roles
 from causalgraph.data.prepare import prepare
 from causalgraph.data.questions import about_codes, refuse_open
 from causalgraph.data.sample import Sample
-from causalgraph.data.schema import Tally, survey
+from causalgraph.data.schema import survey
+from causalgraph.data.source import Source, Subgroup
 from causalgraph.data.table import streamed_error
 from causalgraph.data.treatment import Levels
 from causalgraph.diagnostics.targets import in_arm
@@ -62,23 +63,10 @@ def read_follow_up(request: Request, numbers: list[str]) -> FollowUp:
             "follow-up ended, such as 1 for death and 0 for censored; keep the time out of the "
             "graph."
         )
-    # A subgroup may lack a level, and the rest must still mean the same.
-    source = request.subgroup.source if request.subgroup else request.source
-    table = source.table([outcome, duration])
-    if table.frame is None:
-        raise streamed_error("A time-to-event outcome")
-    tallies = survey(table, [outcome, duration], {outcome})[2]
-    horizon, in_unit = _horizon(request, tallies[duration])
-    coded = about_codes(duration, tallies[duration], table.info[duration].labels, True)
-    if coded and duration not in options.amounts and coded.codes != (horizon * in_unit,):
-        refuse_open([coded])
-    if (least := tallies[duration].extremes.values.min(initial=0)) < 0:
-        raise DataError(
-            f"The durations in {duration!r} go down to {least / in_unit:g}, and none can be "
-            "negative. Correct them, or make them missing and pass missing='drop'."
-        )
-    levels = Levels(outcome, tallies[outcome], table.info[outcome], True, False)
-    status, event, note = _statuses(levels, options.event, options.censored)
+    horizon, in_unit = _horizon(request, duration)
+    status, event, note = _statuses(
+        _levels(request.source, outcome), options.event, options.censored
+    )
     sample = prepare(
         request.source,
         replace(options, categorical=(*options.categorical, outcome)),
@@ -127,9 +115,11 @@ def require_follow_up(sample: Any, weights: ByRow | None = None) -> None:
         )
 
 
-def _horizon(request: Request, durations: Tally) -> tuple[float, float]:
-    """The horizon, and how many of the column's numbers make one of its units."""
-    name, horizon = request.options.duration, request.options.horizon
+def _horizon(request: Request, name: str) -> tuple[float, float]:
+    """The horizon, and how many of the checked durations' numbers make one of its units."""
+    if (table := request.source.table([name])).frame is None:
+        raise streamed_error("A time-to-event outcome")
+    durations, horizon = survey(table, [name], ())[2][name], request.options.horizon
     if durations.kind == "M":
         raise DataError(
             f"duration={name!r} holds dates, and must be the length of follow-up. Subtract each "
@@ -140,8 +130,25 @@ def _horizon(request: Request, durations: Tally) -> tuple[float, float]:
             f"The durations in {name!r} are plain numbers, so give horizon= as a number in the "
             "same unit."
         )
-    horizon = horizon / _DAY if isinstance(horizon, timedelta) else horizon
-    return float(horizon or 0), _DAY.total_seconds() if durations.kind == "m" else 1.0
+    horizon = horizon / _DAY if isinstance(horizon, timedelta) else float(horizon or 0)
+    in_unit = _DAY.total_seconds() if durations.kind == "m" else 1.0
+    coded = about_codes(name, durations, table.info[name].labels, True)
+    if coded and name not in request.options.amounts and coded.codes != (horizon * in_unit,):
+        refuse_open([coded])
+    if (least := durations.extremes.values.min(initial=0)) < 0:
+        raise DataError(
+            f"The durations in {name!r} go down to {least / in_unit:g}, and none can be negative. "
+            "Correct them, or make them missing and pass missing='drop'."
+        )
+    return horizon, in_unit
+
+
+def _levels(source: Source, name: str) -> Levels:
+    """A column's levels in all the data: a subgroup may lack one, and the rest mean the same."""
+    if isinstance(source, Subgroup):
+        return _levels(source.source, name)
+    table = source.table([name])
+    return Levels(name, survey(table, [name], {name})[2][name], table.info[name], True, False)
 
 
 def _statuses(levels: Levels, event: Any, censored: Any) -> tuple[dict[Any, int], str, str]:

@@ -96,3 +96,19 @@ def test_clusters_of_copies_count_once():
         ESTIMAND, data.loc[data.index.repeat(3)], method, cluster="person", **KEYWORDS
     )
     assert (thrice.value, thrice.se) == pytest.approx((once.value, once.se), abs=0.002)
+
+
+def test_sampling_weights_undo_a_sample_that_favours_events():
+    data = study("linear", 12_000)
+    drawn = data[(data.status == 1) | (data.index % 3 == 0)].assign(w=3 - 2 * data.status)
+    effect = cg.estimate(ESTIMAND, drawn, weights="w", **KEYWORDS)
+    assert effect.means == pytest.approx(cg.estimate(ESTIMAND, data, **KEYWORDS).means, abs=0.02)
+
+
+def test_a_subgroup_outside_the_graph_gets_its_own_models():
+    rng, data = np.random.default_rng(0), study("linear", 6000)
+    is_frail = rng.random(len(data)) < 0.3
+    time, censored = rng.exponential(np.where(is_frail, 3, 20), (2, len(data)))
+    data = data.assign(frail=is_frail, years=np.minimum(time, censored), status=time < censored)
+    arms = cg.estimate(ESTIMAND, data, by="frail", **KEYWORDS).groups[True].arms
+    assert arms["value"].mean() == pytest.approx(1 - np.exp(-1), abs=0.035)

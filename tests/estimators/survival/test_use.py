@@ -4,6 +4,7 @@ import json
 import pickle
 from datetime import timedelta
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -94,7 +95,8 @@ def test_a_subgroup_without_censoring_keeps_its_competing_events():
     data = DATA[(DATA.g == 0) | (DATA.status > 0)]
     group = cg.estimate(ESTIMAND, data, QUICK, by="g", event=1, **TIMES).groups[1]
     alone = cg.estimate(ESTIMAND, data[data.g == 1], QUICK, event=1, censored=0, **TIMES)
-    assert group.value == pytest.approx(alone.value)
+    eligible = cg.estimate(ESTIMAND, data, QUICK, where={"g": [1]}, event=1, **TIMES)
+    assert group.value == pytest.approx(alone.value) == eligible.value
     assert "Competing events: 2." in alone.notes[0]
 
 
@@ -166,6 +168,20 @@ def test_designs_without_curves_are_refused():
     for estimand, method in [(instrument, None), (ESTIMAND, "partially_linear")]:
         with pytest.raises(cg.MethodError, match="duration="):
             cg.estimate(estimand, SINGLE, method, **TIMES)
+
+
+def test_a_stream_is_refused():
+    with pytest.raises(cg.MethodError, match="all rows at once"):
+        numbers(dd.from_pandas(SINGLE, npartitions=2))
+
+
+def test_a_surveys_strata_set_the_degrees_of_freedom():
+    data = DATA.assign(stratum=DATA.index % 10, psu=DATA.index % 3)
+    effect = cg.estimate(
+        ESTIMAND, data, cluster="psu", survey_strata="stratum", scale="rmst", **KEYWORDS
+    )
+    assert effect.df <= 20
+    assert (effect.curves["high"] >= effect.curves["risk"]).all()
 
 
 def test_few_left_at_risk_is_a_caveat():
