@@ -65,8 +65,11 @@ class Reading:
     survey_strata: str | None = None
     fill: Mapping[str, Any] | None = None
     where: Mapping[str, Any] | None = None
+    labels: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
+        if self.labels is not None:
+            object.__setattr__(self, "labels", _checked_labels(self.labels))
         if isinstance(clusters := self.cluster, list | tuple):
             if len(clusters) > 2 or not all(isinstance(name, str) for name in clusters):
                 raise MethodError(
@@ -125,6 +128,10 @@ class Reading:
     def is_ratio(self) -> bool:
         """Whether the effect is a ratio, which depends on an outcome's zero and so on its event."""
         return False
+
+    def label(self, name: str) -> str:
+        """A column as a reader sees it."""
+        return (self.labels or {}).get(name, name)
 
     def open(self, data: object) -> Source:
         """The source for what a user passed as `data`, read as these keywords say."""
@@ -227,6 +234,7 @@ def prepare(
         has_gaps=any(tallies[name].missing for name in gappy),
         notes=tuple(notes),
         units=units | dict.fromkeys(in_days, "days"),
+        labels=reading.labels or {},
         dates=tuple(n for n in covariates if tallies[n].kind == "M" and n not in levels),
     )
 
@@ -307,6 +315,18 @@ def _levels(name: str, tallies: Mapping[str, Tally], n: int, reading: Reading) -
 
 def _is_binary(tally: Tally) -> bool:
     return set(tally.extremes.values) <= {0, 1}
+
+
+def _checked_labels(labels: object) -> dict[str, str]:
+    texts = [*labels, *labels.values()] if isinstance(labels, Mapping) else [None]
+    if not isinstance(labels, Mapping) or not all(isinstance(t, str) and t.strip() for t in texts):
+        raise MethodError(
+            "labels must give text for each column, as in {'wt': 'Weight (kg)'}, "
+            f"not {reprlib.repr(labels)}."
+        )
+    if len(set(labels.values())) < len(labels):
+        raise MethodError("Two columns have the same text in labels. Make them differ.")
+    return dict(labels)
 
 
 def _several(given: Any) -> tuple[Any, ...]:

@@ -47,6 +47,7 @@ class Sample:
     has_gaps: bool = False  # some outcomes are missing, and their rows are kept
     notes: tuple[str, ...] = ()  # what was changed in reading the data
     units: Mapping[str, str] = field(default_factory=dict)  # of columns that have one
+    labels: Mapping[str, str] = field(default_factory=dict)  # what readers call some columns
     dates: tuple[str, ...] = ()  # the covariates that hold seconds since 1970
 
     def sum(self, part: Callable[[Block], T]) -> T:
@@ -100,6 +101,14 @@ class Sample:
             levels=levels,
             is_binary=self.is_binary if outcome is None else len(levels.get(outcome, ())) == 2,
         )
+
+    def label(self, name: str) -> str:
+        """A column as a reader sees it."""
+        return self.labels.get(name, name)
+
+    def comparison(self) -> str:
+        """The treated arm against the control, in words."""
+        return f"{self.label(self.treatment)} = {self.arms[1]} against {self.arms[0]}"
 
     def spare_name(self, name: str) -> str:
         """A name for a derived column that no column of the sample has."""

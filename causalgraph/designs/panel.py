@@ -60,7 +60,7 @@ class PanelMethod(Method):
         left_out = "; ".join(panel.left_out)
         return replace(
             fit,
-            comparison=f"{sample.treatment} = {sample.arms[1]} against {sample.arms[0]}",
+            comparison=sample.comparison(),
             population=f"{population}, leaving out {left_out}" if left_out else population,
             caveats=(Caveat(f"Left out: {left_out}."), *fit.caveats) if left_out else fit.caveats,
         )
@@ -87,5 +87,5 @@ class PanelEffect(Effect):
 
     def _draw(self, kind: str, ax: Axes | None) -> Axes:
         if kind == "events":
-            return plots.event_study(self.events, self.estimand.outcome, ax)
+            return plots.event_study(self.events, self.outcome_label, ax)
         return super()._draw(kind, ax)

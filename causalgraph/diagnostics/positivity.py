@@ -130,7 +130,9 @@ def support_of(sample: Sample, score: Fitted, target: Target, compared: int = 2)
         share,
         f"{share:.1%} of the rows of target={target.name!r} have almost no counterpart in the "
         "other group",
-        f"The groups are separated most by {listing(columns)}." if columns else "",
+        f"The groups are separated most by {listing(map(sample.label, columns))}."
+        if columns
+        else "",
         "No other target or trimming would help. Use data in which similar rows got different "
         "treatments, or, if a threshold decides the treatment, a Discontinuity design.",
         alternatives=alternatives,
@@ -197,7 +199,7 @@ def overlap(sample: Sample, score: Fitted, weights: ByRow | None, unsupported: f
         )
 
     (total, squares, scores), bins, ends = sample.sum(part)
-    arms = [f"{sample.treatment} = {arm}" for arm in sample.arms]
+    arms = [f"{sample.label(sample.treatment)} = {arm}" for arm in sample.arms]
     columns = {
         "rows": sample.counts,
         "effective_size": total**2 / np.where(squares > 0, squares, np.nan),

@@ -48,7 +48,8 @@ class Target:
         """The population among the rows that a fit used."""
         if (arm := self.arm) is not None:
             group = ("untreated", "treated")[arm]
-            return f"the {used.counts[arm]:,} {group} rows ({used.treatment} = {used.arms[arm]})"
+            level = f"{used.label(used.treatment)} = {used.arms[arm]}"
+            return f"the {used.counts[arm]:,} {group} rows ({level})"
         if self.tilted:
             return f"the overlap population of {used.n:,} rows (those that could go either way)"
         return f"{'the' if is_narrowed else 'all'} {used.n:,} rows"

@@ -24,6 +24,34 @@ def number(value: float, digits: int = 4) -> str:
     return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
 
 
+def decimals(size: float, least: int = 0) -> int:
+    """How many decimals show two digits of a number of this size, such as an interval's width.
+
+    >>> decimals(6.1), decimals(0.034), decimals(2500)
+    (1, 3, 0)
+    """
+    return max(1 - math.floor(math.log10(size)), least) if 0 < size < math.inf else max(least, 2)
+
+
+def fixed(value: float, places: int) -> str:
+    """A number with so many decimals, or with an exponent where that would be very long.
+
+    >>> fixed(1794.34, 1), fixed(-0.001, 2), fixed(3.14e-12, 14), fixed(-math.inf, 1)
+    ('1,794.3', '0.00', '3.14e-12', '-∞')
+    """
+    if math.isinf(value):
+        return "∞" if value > 0 else "-∞"
+    is_long = abs(value) >= 1e15 or (places > 8 and abs(value) < 1e-6)
+    return number(value) if is_long else f"{value:z,.{places}f}"
+
+
+def capitalised(text: str) -> str:
+    """Text that starts a sentence. A name such as `pH` or `x = 1` keeps its spelling."""
+    first = text.partition(" ")[0]
+    is_word = first.isalpha() and first.islower() and len(first) > 1 and "=" not in text
+    return text[0].upper() + text[1:] if is_word else text
+
+
 def p_is(value: float) -> str:
     """A p-value as a sentence gives it.
 

@@ -20,12 +20,13 @@ from causalgraph.display.tables import BalanceTable
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, MethodError
 from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit
+from causalgraph.estimators.descriptive import for_few_events
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.options import Options
 from causalgraph.estimators.propensity import Propensity
 from causalgraph.estimators.scores import Scored, fit_score
 from causalgraph.inference.covariance import Covariance
-from causalgraph.inference.intervals import Interval, newcombe, wald
+from causalgraph.inference.intervals import Interval, wald
 from causalgraph.models.fitted import Fitted
 from causalgraph.models.model import Model
 from causalgraph.models.terms import read_terms
@@ -47,6 +48,9 @@ class ArmEffect(AdjustedEffect):
         "balance": "The groups' differences before and after adjustment.",
         "overlap": "Each group's chances of treatment.",
     }
+
+    has_arms: ClassVar[bool] = True
+    mean_places: ClassVar[tuple[int, int] | None] = (0, 1)
 
     fit: ArmFit
 
@@ -118,6 +122,9 @@ class ArmEffect(AdjustedEffect):
         fit = self.fit
         return overlap(fit.sample, fit.scores[0], fit.weights, fit.support()[0].unsupported)
 
+    def _balancing_weights(self) -> ByRow | None:
+        return self.fit.balancing_weights()
+
     def _table(self, name: str) -> pd.DataFrame | None:
         return self.fit.tables[name]() if name in self.fit.tables else None
 
@@ -149,8 +156,7 @@ class ArmFit(AdjustedFit):
         )
 
     def compared(self) -> str:
-        sample = self.sample
-        return f"{sample.treatment} = {sample.arms[1]} against {sample.arms[0]}"
+        return self.sample.comparison()
 
     def group_weights(self) -> ByRow:
         weights, count = self.weights or (lambda block: block.w * block.r), len(self.values)
@@ -196,12 +202,7 @@ class ArmFit(AdjustedFit):
     def _for_few_events(
         self, usual: Interval, covariance: Covariance, options: Options
     ) -> Interval:
-        if not self.sample.is_binary or options.is_ratio:
-            return usual
-        if not (self.sample.is_clustered or covariance.strata):  # a risk implies its own variance
-            usual = wald(usual.value, usual.se, options.level)
-        arms, sizes = covariance.matrix[1:, 1:], covariance.effective_rows[:2]
-        return newcombe(usual, self.values[:2], arms, sizes, options.level)
+        return for_few_events(self, usual, covariance, options)
 
     def _for_bias(self, usual: Interval, options: Options) -> Interval:
         """The interval of the bias-corrected estimate, where the estimate's own would miss."""

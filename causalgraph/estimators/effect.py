@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import pandas as pd
 
+from causalgraph.data.block import ByRow
 from causalgraph.display.tables import BalanceTable, Captioned, EffectTable
-from causalgraph.display.text import Printable, number, p_is
+from causalgraph.display.text import Printable, decimals, fixed, number, p_is
 from causalgraph.errors import CausalGraphError, Caveat, MethodError, require_choice
+from causalgraph.estimators.descriptive import CrudeFit, arms_table, table_one
 from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.flow import blanks_of, flow_of, not_eligible
 from causalgraph.estimators.method import Method, Request
 from causalgraph.inference.covariance import Covariance
-from causalgraph.inference.intervals import Interval
+from causalgraph.inference.intervals import Interval, wald
 from causalgraph.values import FrozenDict, Result, plain
 
 if TYPE_CHECKING:
@@ -25,7 +30,8 @@ if TYPE_CHECKING:
     from causalgraph.diagnostics.positivity import Overlap
     from causalgraph.estimators.propensity import Propensity
 
-_SCALE_WORDS = {"difference": "", "ratio": "a ratio of ", "odds_ratio": "an odds ratio of "}
+_SCALE_WORDS = {"ratio": "a ratio of ", "odds_ratio": "an odds ratio of "}
+_CONTRASTS = {"odds_ratio": "odds ratio", "hazard_ratio": "hazard ratio", "ratio": "ratio"}
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -41,6 +47,9 @@ class Effect(Printable, Result):
     # What `plot` can draw, the default first, each with its caption in a report.
     plot_kinds: ClassVar[Mapping[str, str]] = {"effect": "The estimate and its interval."}
     noun: ClassVar[str] = "effect"  # what the sentence calls it, such as "direct effect"
+    has_arms: ClassVar[bool] = False  # the rows of two levels can be set side by side
+    # Where the fit's values hold the adjusted means of the control and the treated, if they do.
+    mean_places: ClassVar[tuple[int, int] | None] = None
 
     request: Request
     fit: Fit
@@ -75,10 +84,6 @@ class Effect(Printable, Result):
         def horizon(self) -> float: ...
         @property
         def curves(self) -> pd.DataFrame: ...
-        @property
-        def arms(self) -> pd.DataFrame: ...
-        @property
-        def unadjusted(self) -> Interval: ...
         @property
         def first_stage_f(self) -> float | None: ...
         @property
@@ -229,12 +234,82 @@ class Effect(Printable, Result):
         """The interval's confidence level."""
         return self.request.options.level
 
+    @property
+    def outcome_label(self) -> str:
+        """The outcome as a reader sees it."""
+        return self.request.options.label(self.estimand.outcome)
+
+    @property
+    def arms(self) -> pd.DataFrame:
+        """For the control and the treated: rows, events, and the crude and the adjusted mean."""
+        crude = self._crude
+        if self.mean_places is None:
+            raise MethodError(
+                f"{type(self.method).__name__} gives one contrast, and no adjusted mean for each "
+                "level. Its crude contrast is .unadjusted."
+            )
+        table = arms_table(self.fit, crude, self.mean_places, self.level, self._is_risk)
+        table[["low", "high"]] = table[["low", "high"]].clip(*self._mean_bounds)
+        return Captioned(table, f"{self._measure}, before (crude) and after (value) adjustment.")
+
+    @property
+    def unadjusted(self) -> Interval:
+        """The crude contrast on the same rows and scale, with any weights and clusters."""
+        fit, options = self._crude, self.request.options
+        value, gradient = fit.contrast(self.scale)
+        spread = fit.covariance(gradient)
+        found = fit.refine(wald(value, spread.se[0], self.level, spread.df[0]), spread, options)
+        return found.exp() if options.is_ratio else found
+
+    def table_one(self) -> pd.DataFrame:
+        """The covariates by level, their missing values, and their balance before and after."""
+        self._require_arms()
+        given = getattr(self.fit, "given", None) or self.fit.sample
+        names = [name for name in given.covariates if name in self.estimand.adjustment]
+        given, used = (replace(each, covariates=tuple(names)) for each in (given, self.fit.sample))
+        return table_one(given, used, self._balancing_weights(), self.missing.to_dict())
+
+    @property
+    def contrast_name(self) -> str:
+        """The kind of `value` in words, such as "risk difference"."""
+        name = _CONTRASTS.get(self.scale, "difference")
+        return f"risk {name}" if self._is_risk and " " not in name else name
+
+    def in_digits(self, interval: Interval | None = None) -> tuple[str, str, str]:
+        """The estimate with its unit, and its interval's ends, in digits that suit the interval.
+
+        `interval` is another on the same scale, such as `unadjusted`.
+        """
+        interval, is_ratio = interval or self.inference, self.request.options.is_ratio
+        factor, unit = (100, " points") if self._is_risk and not is_ratio else (1, self._unit)
+        value, low, high = (factor * each for each in (interval.value, *interval.ci))
+        width = high - low if 0 < high - low < math.inf else abs(value) / 10
+        places = decimals(min(width, low) if is_ratio else width, 2 if is_ratio else factor // 100)
+        return fixed(value, places) + unit, fixed(low, places), fixed(high, places)
+
+    def mean_in_digits(self, mean: float) -> str:
+        """A mean outcome, as a percentage if it is a risk, in digits that suit the interval."""
+        values = self.fit.values[list(self.mean_places or ())]
+        size = np.abs(values).max(initial=0) or abs(mean)
+        if self._is_risk:
+            return fixed(100 * mean, decimals(100 * size, 1)) + "%"
+        width = (self.ci[1] - self.ci[0]) * (size / self.value if "ratio" in self.scale else 1)
+        return fixed(mean, decimals(width if 0 < width < math.inf else size / 10))
+
     def sentence(self) -> str:
         """The answer in words, with its interval and population."""
+        value, low, high = self.in_digits()
+        interval = f"({100 * self.level:g}% CI {low} to {high})"
+        if self.mean_places is None or self.noun != "effect" or not self.fit.sample.arms:
+            return (
+                f"The {self.noun} of {self.comparison} on {self.outcome_label} is "
+                f"{_SCALE_WORDS.get(self.scale, '')}{value} {interval}, for {self.population}."
+            )
+        control, treated = map(self.mean_in_digits, self.fit.values[list(self.mean_places)])
+        contrast = f"{'an' if self.scale == 'odds_ratio' else 'a'} {self.contrast_name}"
         return (
-            f"The {self.noun} of {self.comparison} on {self.estimand.outcome} is "
-            f"{_SCALE_WORDS[self.scale]}{number(self.value)}{self._unit} ({100 * self.level:g}% "
-            f"interval {number(self.ci[0])} to {number(self.ci[1])}), for {self.population}."
+            f"{self._measure}: {treated} against {control}, {contrast} of {value} {interval}, "
+            f"comparing {self.comparison} in {self.population}."
         )
 
     def describe(self) -> str:
@@ -257,7 +332,7 @@ class Effect(Printable, Result):
             table = pd.DataFrame(effect_table(self._named_groups()))
             parts.append(table[["value", "se", "low", "high", "p_value", "n"]])
         for column, p in self.groups_p_values.items():
-            which = f", by {column}" * (self.groups_p_value is None)
+            which = f", by {self.request.options.label(column)}" * (self.groups_p_value is None)
             parts.append(f"Test that the groups' effects are equal{which}: {p_is(p)}.")
         return parts
 
@@ -274,7 +349,7 @@ class Effect(Printable, Result):
         found |= remarks(self.request, self.notes, self.caveats)
         if self.groups:
             is_one = isinstance(self.request.options.by, str)
-            named = self.groups if is_one else self._named_groups()
+            named = {key if is_one else "{} = {}".format(*key): e for key, e in self.groups.items()}
             found["groups"] = {name: effect.to_dict() for name, effect in named.items()}
             found |= {name: getattr(self, name) for name in ("groups_p_value", "groups_p_values")}
         return plain(found)  # type: ignore[no-any-return]
@@ -299,6 +374,40 @@ class Effect(Printable, Result):
         """How far the groups' scores overlap."""
         raise self._lacks("overlap")
 
+    def _require_arms(self) -> None:
+        if not (self.has_arms and self.fit.sample.arms):
+            raise MethodError(
+                f"The {self.noun} of {self.comparison} is no comparison of two groups of rows, so "
+                "it has no arms, crude contrast or Table 1. Print it, or plot it."
+            )
+
+    def _balancing_weights(self) -> ByRow | None:
+        return None
+
+    @cached_property
+    def _crude(self) -> Fit:
+        self._require_arms()
+        return CrudeFit.of(self.fit.sample)
+
+    @property
+    def _mean_bounds(self) -> tuple[float, float]:
+        return -math.inf, math.inf
+
+    @property
+    def _is_risk(self) -> bool:
+        """Whether the means behind the effect are chances of an event."""
+        return self.has_arms and self.fit.sample.is_binary and self.scale != "rmst"
+
+    @property
+    def _measure(self) -> str:
+        """What the means are of, to start a sentence."""
+        name, event = self.outcome_label, self.request.options.event
+        is_labelled = name != self.estimand.outcome
+        if not self._is_risk:
+            return f"{name}, on average" if is_labelled else f"Mean {name}"
+        name += "" if event is None or (is_labelled and event == 1) else f" = {event}"
+        return name if is_labelled else f"Risk of {name}"
+
     @property
     def _unit(self) -> str:
         unit = self.fit.sample.units.get(self.estimand.outcome)
@@ -318,7 +427,7 @@ class Effect(Printable, Result):
     def _named_groups(self) -> dict[str, Effect]:
         by = self.request.options.by
         keys = [(by, key) if isinstance(by, str) else key for key in self.groups]
-        names = [f"{column} = {level}" for column, level in keys]
+        names = [f"{self.request.options.label(column)} = {level}" for column, level in keys]
         return dict(zip(names, self.groups.values(), strict=True))
 
     def _design_in_words(self) -> list[str]:
@@ -349,7 +458,7 @@ def effect_table(effects: Mapping[Any, Effect]) -> EffectTable:
     if len({(each.target, each.n) for each in effects.values()}) > 1:
         caption += " The rows are not all about the same population: see each effect's .population."
     questions = [
-        f"{e.comparison} on {e.estimand.outcome}"
+        f"{e.comparison} on {e.outcome_label}"
         + (f" by {e.horizon:g}" if e.request.options.duration else "")
         for e in effects.values()
     ]

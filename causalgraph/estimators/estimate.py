@@ -16,6 +16,7 @@ from causalgraph.errors import (
     MethodError,
     listing,
     require_choice,
+    suggestion,
     warn_of,
 )
 from causalgraph.estimators.effect import Effect
@@ -51,6 +52,7 @@ def estimate(
     cluster: str | Sequence[str] | None = None,
     survey_strata: str | None = None,
     by: str | Sequence[str] | None = None,
+    labels: Mapping[str, str] | None = None,
     level: float = 0.95,
     seed: int = 0,
 ) -> Effect:
@@ -69,6 +71,8 @@ def estimate(
     each taken in turn. `survey_strata` names a survey's strata, in which clusters are nested.
     `fill` says what a blank in a column stands for. `where` gives the eligible rows: for each
     column, a list of levels or `{"min": a, "max": b}`.
+
+    `labels` gives the text that sentences, tables and plots show in place of a column's name.
 
     `duration` names a column of follow-up time. The outcome then says how follow-up ended:
     `event`, `censored`, or else a competing event. The effect is on the risk by `horizon`, and
@@ -89,7 +93,9 @@ def estimate(
         )
     chosen = method_for(estimand.strategy, method)
     options = Options.of(keywords | {"target": _target(chosen, target)})
-    effect = answer(Request(estimand, options.open(data), chosen, options))
+    request = Request(estimand, options.open(data), chosen, options)
+    _require_labelled(request)
+    effect = answer(request)
     warn_of(effect.caveats)
     return effect
 
@@ -215,6 +221,19 @@ def _refuse_strata(request: Request) -> None:
             f"{request.estimand.strategy} estimand has a variance of its own. Leave it out, which "
             "tends to widen the interval, and give each cluster a label that no other stratum uses."
         )
+
+
+def _require_labelled(request: Request) -> None:
+    """Raise if a label is for no column, as a misspelt name would be."""
+    known = request.estimand.columns
+    if others := [name for name in request.options.labels or () if name not in known]:
+        graph = getattr(request.estimand, "graph", None)
+        found = [*request.source.table((), others).columns, *(graph.nodes if graph else ())]
+        if absent := [name for name in others if name not in found]:
+            raise MethodError(
+                f"labels names {absent[0]!r}, which is no column of the data."
+                f"{suggestion(absent[0], known)} Correct it, or take it out."
+            )
 
 
 def _target(method: Method, target: str | None) -> str:

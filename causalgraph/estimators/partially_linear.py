@@ -162,6 +162,8 @@ class PartiallyLinear(AdjustingMethod):
 class PartiallyLinearEffect(AdjustedEffect):
     """A slope between residuals: one effect, with no adjusted means behind it."""
 
+    has_arms: ClassVar[bool] = True
+
     fit: PartiallyLinearFit
 
     @property
@@ -196,9 +198,10 @@ class PartiallyLinearFit(AdjustedFit):
     def compared(self) -> str:
         name, (control, treated) = self.sample.treatment, self.ends
         if treated is None:
-            return f"one more {self.sample.units.get(name, 'unit').removesuffix('s')} of {name}"
+            unit = self.sample.units.get(name, "unit").removesuffix("s")
+            return f"one more {unit} of {self.sample.label(name)}"
         form = "" if self.sample.arms else "g"
-        return f"{name} = {treated:{form}} against {control:{form}}"
+        return f"{self.sample.label(name)} = {treated:{form}} against {control:{form}}"
 
     def whom(self) -> str:
         rows = " ".join([f"the {self.n:,} rows", *self.restrictions])

@@ -75,7 +75,7 @@ class Grouping:
             fit = analysis.fit(analysis.prepare(request), request)
         if fit.comparison.lower() != whole.comparison.lower():
             raise DataError(f"The data compare {fit.comparison}, not {whole.comparison}.")
-        return request, among_eligible(fit, request, f"{column} = {level}")
+        return request, among_eligible(fit, request, f"{request.options.label(column)} = {level}")
 
     def attached(self, whole: Effect, found: Mapping[Any, Effect | CausalGraphError]) -> Effect:
         """The whole effect with its groups. A level that has no answer says so alone."""
@@ -87,7 +87,7 @@ class Grouping:
                 if isinstance(each, Effect)
                 else [Caveat(f"There is no estimate. {each}")]
             )
-            place = f"Where {self.column} = {level}"
+            place = f"Where {whole.request.options.label(self.column)} = {level}"
             caveats += [caveat.within(place) for caveat in own if caveat not in whole.caveats]
         missing = np.count_nonzero(self.codes < 0)
         notes = [f"{missing:,} rows lack {self.column}, and are in no group."] if missing else []

@@ -60,5 +60,6 @@ def features_of(term: Term, sample: Sample) -> list[Feature]:
 def feature_name(feature: Feature, sample: Sample) -> str:
     """A feature as a table shows it, such as `age*race[black]`."""
     return "*".join(
-        name if code == NUMBER else f"{name}[{sample.levels[name][code]}]" for name, code in feature
+        sample.label(name) + ("" if code == NUMBER else f"[{sample.levels[name][code]}]")
+        for name, code in feature
     )

@@ -59,7 +59,7 @@ class DiscontinuityEffect(ComplierEffect):
         if kind == "effect":
             return super()._draw(kind, ax)
         window, design = self.window, self.estimand
-        origin, name = design.cutoff, design.running
+        origin, name = design.cutoff, self.request.options.label(design.running)
         if isinstance(origin, datetime):
             origin, name = 0.0, f"{name}, in days from {design.cutoff_in_words}"
         means, fits = [], []
@@ -70,4 +70,4 @@ class DiscontinuityEffect(ComplierEffect):
             x = np.linspace(0, min(self.bandwidth, side.distance[-1]))
             y = LocalFit(side, self.bandwidth, window.degree, window.kernel).predict(x)[0]
             fits.append((origin + sign * x, y + self.baseline))
-        return plots.discontinuity(means, fits, (name, design.outcome), ax)
+        return plots.discontinuity(means, fits, (name, self.outcome_label), ax)

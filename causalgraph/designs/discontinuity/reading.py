@@ -63,7 +63,7 @@ def read_rows(request: Request) -> Rows:
     block = sample.whole("LocalPolynomial")
     baseline = float(block.y[np.abs(block.columns[offset]).argmin()])
     values = [block.y - baseline]
-    comparison = f"{running} {_RULES[design.treated_if or '>=']} {cutoff}"
+    comparison = f"{options.label(running)} {_RULES[design.treated_if or '>=']} {cutoff}"
     if design.treatment:
         amount, comparison = treatment_amount(sample, options)
         values.append(amount(block))

@@ -29,6 +29,9 @@ _FEWEST_ROWS = 10  # in an arm, for a model
 class FrontdoorEffect(Effect):
     """An effect traced through mediators."""
 
+    has_arms: ClassVar[bool] = True
+    mean_places: ClassVar[tuple[int, int] | None] = (0, 1)
+
     @property
     def means(self) -> Mapping[Any, float]:
         """The target's mean outcome under each level; empty for a dose."""
@@ -93,7 +96,7 @@ class Frontdoor(Method):
                 plan.means((0, 1), task.target.weight(block)),
                 in_arm(block, 2) * block.w,
             )
-            comparison = f"{sample.treatment} = {sample.arms[1]} against {sample.arms[0]}"
+            comparison = sample.comparison()
         else:
             doses, factor, comparison = _doses(request, block.t)
             low, high = plan.means(doses, block.w)

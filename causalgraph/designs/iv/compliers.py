@@ -39,7 +39,7 @@ class ComplierEffect(Effect):
             return super().sentence()
         return (
             f"The data set no bounds on the effect of {self.comparison} on "
-            f"{self.estimand.outcome}, for {self.population}: the {100 * self.level:g}% interval "
+            f"{self.outcome_label}, for {self.population}: the {100 * self.level:g}% interval "
             f"is unbounded, and the estimate of {number(self.value)} should not be relied on."
         )
 
@@ -70,7 +70,7 @@ def treatment_amount(sample: Sample, options: Options) -> tuple[Callable[[Block]
     name, arms = sample.treatment, sample.arms
     if len(arms) == 2:
         share = sample.shares[1]
-        return (lambda block: block.t - share), f"{name} = {arms[1]} against {arms[0]}"
+        return (lambda block: block.t - share), sample.comparison()
     if name in options.categorical or not all(isinstance(arm, Real) for arm in arms):
         raise MethodError(
             f"The treatment {name!r} has the levels {listing(map(repr, arms))}, and this design "
@@ -87,7 +87,7 @@ def dose_step(name: str, options: Options) -> tuple[float, str]:
     """The change in a dose that the effect is of, and its name."""
     ends = options.treated, options.control
     if ends == (None, None):
-        return 1.0, f"one more unit of {name}"
+        return 1.0, f"one more unit of {options.label(name)}"
     if not all(isinstance(end, Real) and np.isfinite(float(end)) for end in ends) or (
         ends[0] == ends[1]
     ):
@@ -95,7 +95,7 @@ def dose_step(name: str, options: Options) -> tuple[float, str]:
             f"{name!r} is a dose, so treated= and control= must be two different numbers, not "
             f"{ends[0]!r} and {ends[1]!r}. Leave both out for the effect of one more unit."
         )
-    return float(ends[0] - ends[1]), f"{name} = {ends[0]} against {ends[1]}"
+    return float(ends[0] - ends[1]), f"{options.label(name)} = {ends[0]} against {ends[1]}"
 
 
 def weak_inference(

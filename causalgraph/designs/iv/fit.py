@@ -59,6 +59,8 @@ class InstrumentEffect(ComplierEffect):
         **Effect.plot_kinds,
     }
 
+    has_arms: ClassVar[bool] = True
+
     fit: InstrumentFit
     first_stage_f: float
 
@@ -104,9 +106,9 @@ class InstrumentEffect(ComplierEffect):
         if len(names) == 1 and len(self.sample.levels.get(names[0], ())) <= 2:
             given = block.columns[names[0]] - block.columns[names[0]].mean()
             x, x_name = x * ((x * block.w) @ given) / (x**2 @ block.w), names[0]
-        y, y_name = treatment, estimand.treatment
+        y, y_name = treatment, self.sample.label(estimand.treatment)
         if kind == "reduced_form":
-            y, y_name = outcome, estimand.outcome
+            y, y_name = outcome, self.outcome_label
         return plots.stage(x, y, block.w, (x_name + net, y_name + net), ax)
 
 

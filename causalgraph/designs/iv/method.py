@@ -80,7 +80,8 @@ class TwoStage(Method):
                 fit = replace(fit, decided=max(fit.decided, decided_by_a_logit(offered)))
         weighted = ", each counted by how much that could vary" * (options.target == "weighted")
         population = (
-            f"the compliers: those of {fit.n:,} rows whose {sample.treatment} is moved by "
-            f"{listing(instruments)}{weighted}{whose_rows(sample, options)}"
+            f"the compliers: those of {fit.n:,} rows whose {sample.label(sample.treatment)} is "
+            f"moved by {listing(map(sample.label, instruments))}"
+            f"{weighted}{whose_rows(sample, options)}"
         )
         return replace(fit, comparison=comparison, population=population)

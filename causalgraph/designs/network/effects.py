@@ -20,6 +20,7 @@ from causalgraph.estimators.arms import ArmEffect, ArmFit
 from causalgraph.estimators.effect import Effect, effect_table
 from causalgraph.estimators.method import Request
 from causalgraph.inference.covariance import Covariance, sandwich
+from causalgraph.inference.intervals import Interval
 from causalgraph.models import Spline
 from causalgraph.models.fitting import is_flexible
 
@@ -36,6 +37,16 @@ _SLACK = 1e-10  # keeps a unit that lies on a limit, whatever the rounding
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class ExposureEffect(ArmEffect):
     """An effect of a unit's treatment or exposure, with a network HAC interval."""
+
+    noun: ClassVar[str] = "spillover effect"
+
+    @property
+    def unadjusted(self) -> Interval:
+        """A network has none, since tied units are not independent."""
+        raise MethodError(
+            "Tied units are not independent, so their crude contrast has no valid interval. "
+            "The crude means are in .arms."
+        )
 
     def describe(self) -> str:
         """A few sentences for a methods paragraph."""

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import add
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -75,6 +75,9 @@ class PartEffect(Effect):
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class MediationEffect(WeightedEffect):
     """The total effect, with its direct and indirect parts."""
+
+    has_arms: ClassVar[bool] = True
+    mean_places: ClassVar[tuple[int, int] | None] = (0, 2)
 
     fit: MediationFit
 
@@ -224,7 +227,7 @@ class MediationAnalysis:
             "influence": influence,
             "weights": np.array([worlds.weights(a, a)[1].values * sampling for a in (0, 1)]),
             "groups": np.array([[True, False], [True, True], [False, True]]),
-            "comparison": f"{sample.treatment} = {names[1]} against {names[0]}",
+            "comparison": f"{sample.label(sample.treatment)} = {names[1]} against {names[0]}",
             "population": f"all {sample.n:,} rows{whose_rows(sample, options)}",
         }
         kind = estimand.mediation

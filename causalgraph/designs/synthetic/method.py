@@ -102,7 +102,7 @@ class SyntheticEffect(PanelEffect):
         if np.isfinite(self.ci).all():
             return super().sentence()
         return (
-            f"The effect of {self.comparison} on {self.estimand.outcome} is estimated at "
+            f"The effect of {self.comparison} on {self.outcome_label} is estimated at "
             f"{number(self.value)}{self._unit}, for {self.population}, but the "
             f"{100 * self.level:g}% interval is unbounded: {self.fit.test.placebos} placebos are "
             "too few to rule out any effect at that level."
@@ -120,7 +120,7 @@ class SyntheticEffect(PanelEffect):
         return super().details() | {"donors": self.donors.to_dict(), **own}
 
     def _draw(self, kind: str, ax: Axes | None) -> Axes:
-        start, outcome = int(self.fit.pool.start.max()), self.estimand.outcome
+        start, outcome = int(self.fit.pool.start.max()), self.outcome_label
         if kind == "paths":
             return plots.paths(self.paths, start, outcome, ax)
         if kind == "placebos":

@@ -120,7 +120,7 @@ class DoseFit(AdjustedFit):
         return self.covariance_of(found)
 
     def compared(self) -> str:
-        name, doses = self.sample.treatment, self.doses
+        name, doses = self.sample.label(self.sample.treatment), self.doses
         if doses is None:
             return f"one more unit of {name}"
         return f"{name} = {doses[-1]:.12g} against {doses[0]:.12g}"

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 import pandas as pd
 
-from causalgraph.diagnostics.targets import TARGETS, in_arm
+from causalgraph.diagnostics.targets import TARGETS
 from causalgraph.display import plots
-from causalgraph.display.tables import Captioned
+from causalgraph.display.text import capitalised
 from causalgraph.estimators.adjustment import AdjustedFit
 from causalgraph.estimators.aipw import Weighting
 from causalgraph.estimators.arms import ArmEffect
 from causalgraph.estimators.scores import Task
 from causalgraph.estimators.survival.fit import SurvivalFit
 from causalgraph.estimators.survival.means import ModelledMeans
-from causalgraph.inference.intervals import Interval, quantile, wald, wilson
 from causalgraph.models import Linear, Logit
 from causalgraph.models.fitting import in_words
 
@@ -29,13 +26,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _UNIT = re.compile(r"(?:^|[\W_])(minutes|hours|days|weeks|months|years)$", re.IGNORECASE)
-_CONTRASTS = {
-    "difference": "a risk difference",
-    "ratio": "a risk ratio",
-    "odds_ratio": "an odds ratio",
-    "hazard_ratio": "a hazard ratio",
-    "rmst": "a difference",
-}
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -67,41 +57,6 @@ class SurvivalEffect(ArmEffect):
         return dict(zip(self.sample.arms[:2], self.fit.values.tolist(), strict=False))
 
     @property
-    def arms(self) -> pd.DataFrame:
-        """By level: rows, events, and the crude and adjusted risk, or under "rmst" the time."""
-        fit, is_time = self.fit, self.scale == "rmst"
-        values, picks = fit.values[:2], np.eye(2, len(fit.values))
-        spread = fit.covariance_of(fit.estimates.transform(values, picks))
-        if is_time:
-            reach = spread.se * [quantile(self.level, df) for df in spread.df]
-            low, high = np.clip([values - reach, values + reach], 0, self.horizon)
-        else:
-            reach = fit.reach(spread, self.level)
-            low, high = wilson(values, spread.se**2, spread.effective_rows, reach).clip(0, 1)
-        columns = {
-            "n": fit.sample.counts[:2],
-            "events": fit.sample.sum(lambda block: in_arm(block, 2) @ block.y).astype(int),
-            "crude": self._crude.values[:2],
-            "value": values,
-            "se": spread.se,
-            "low": low,
-            "high": high,
-        }
-        index = pd.Index(fit.sample.arms[:2], name=fit.sample.treatment)
-        measure = "mean times free of the event" if is_time else "risks"
-        caption = f"crude and value are the {measure} by the horizon, before and after adjustment."
-        return Captioned(pd.DataFrame(columns, index), caption)
-
-    @property
-    def unadjusted(self) -> Interval:
-        """The same contrast of the arms' plain Kaplan-Meier or Aalen-Johansen curves."""
-        fit, options = self._crude, self.request.options
-        value, gradient = fit.contrast(self.scale)
-        spread = fit.covariance(gradient)
-        found = fit.refine(wald(value, spread.se[0], self.level, spread.df[0]), spread, options)
-        return found.exp() if options.is_ratio else found
-
-    @property
     def curves(self) -> pd.DataFrame:
         """Each arm's adjusted risk, with its pointwise interval, at every time of the event."""
         return self._curves.copy()
@@ -115,26 +70,28 @@ class SurvivalEffect(ArmEffect):
     def _curves(self) -> pd.DataFrame:
         return self.fit.curves(self.level)
 
-    def sentence(self) -> str:
-        event, (control, treated) = self.fit.given.event, self.fit.values[:2]
-        time, numbers = f"{self.horizon:,.6g}", np.array([self.value, *self.ci])
+    @property
+    def _event(self) -> str:
+        name, event = self.estimand.outcome, self.fit.given.event
+        is_plain = event in (name, f"{name} = {self.request.options.event}")
+        return self.outcome_label if is_plain and self.outcome_label != name else event
+
+    @property
+    def _measure(self) -> str:
+        time = f"{self.horizon:,.6g}"
         by = f"{time} {self._time_unit}" if self._time_unit else f"{self._duration} = {time}"
-        unit = {"difference": " points", "rmst": f" {self._time_unit}".rstrip()}.get(self.scale, "")
-        numbers *= 100 if self.scale == "difference" else 1
-        least = {"difference": 1, "rmst": 0}.get(self.scale, 2)
-        decimals = _decimals(numbers[2] - numbers[1], least)
-        value, low, high = (f"{round(each, decimals) + 0.0:,.{decimals}f}" for each in numbers)
         if self.scale == "rmst":
-            arms = f"Mean time without {event}, up to {by}: "
-            arms += f"{treated:,.{decimals}f} against {control:,.{decimals}f}"
-        else:
-            decimals = _decimals(100 * max(treated, control), 1)
-            name = event if "=" in event else event[:1].upper() + event[1:]
-            arms = f"{name} by {by}: {treated:.{decimals}%} against {control:.{decimals}%}"
-        return (
-            f"{arms}, {_CONTRASTS[self.scale]} of {value}{unit} ({100 * self.level:g}% CI {low} to "
-            f"{high}), comparing {self.comparison} in {self.population}."
-        )
+            return f"Mean time without {self._event}, up to {by}"
+        is_label = self._event != self.fit.given.event
+        return f"{self._event if is_label else capitalised(self._event)} by {by}"
+
+    @property
+    def _mean_bounds(self) -> tuple[float, float]:
+        return 0, self.horizon if self.scale == "rmst" else 1
+
+    @property
+    def _unit(self) -> str:
+        return f" {self._time_unit}".rstrip() if self.scale == "rmst" else ""
 
     def describe(self) -> str:
         method: Any = self.method
@@ -179,20 +136,16 @@ class SurvivalEffect(ArmEffect):
         given, unit = self.fit.given, self._time_unit
         time = f"Time ({unit})" if unit else self._duration
         return plots.risk_curves(
-            self._curves, given.treatment, (time, f"Risk of {given.event}"), ax
+            self._curves, given.label(given.treatment), (time, f"Risk of {self._event}"), ax
         )
 
     @property
     def _duration(self) -> str:
-        return str(self.request.options.duration)
+        return self.request.options.label(str(self.request.options.duration))
 
     @property
     def _time_unit(self) -> str:
         """The durations' unit, if their type or their name gives it."""
-        named = _UNIT.search(self._duration)
-        return self.fit.given.units.get(self._duration) or (named[1].lower() if named else "")
-
-
-def _decimals(size: float, least: int) -> int:
-    """How many decimals show two digits of a number of this size."""
-    return max(1 - math.floor(math.log10(size)), least) if 0 < size < np.inf else least
+        column = str(self.request.options.duration)
+        named = _UNIT.search(column) or _UNIT.search(self._duration.rstrip(")"))
+        return self.fit.given.units.get(column) or (named[1].lower() if named else "")

@@ -81,7 +81,8 @@ class Sensitivity(Printable, Result):
                 f"A hidden confounder would need a risk ratio of {number(self.e_value, 3)} with "
                 "both the treatment and the outcome to explain the effect away."
             )
-        estimand, interval = self.effect.estimand, f"its {100 * self.effect.level:g}% interval"
+        outcome, interval = self.effect.outcome_label, f"its {100 * self.effect.level:g}% interval"
+        cause = self.effect.request.options.label(self._cause)
         null = "one" if self.bound.ratio else "zero"
         rest = (
             f"and {self.robustness_value_alpha:.1%} to bring {interval} to {null}"
@@ -90,7 +91,7 @@ class Sensitivity(Printable, Result):
         )
         return (
             f"A hidden confounder would have to explain {self.robustness_value:.1%} of the "
-            f"remaining variance of both {self._cause} and {estimand.outcome} to bring the "
+            f"remaining variance of both {cause} and {outcome} to bring the "
             f"{'indirect effect' if self.basis == 'mediator' else 'estimate'} to {null}, {rest}."
         )
 
