@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -86,7 +85,7 @@ def arms_table(
 
 
 def table_one(
-    before: Sample, after: Sample, weights: ByRow | None, missing: Mapping[str, int]
+    before: Sample, after: Sample, weights: ByRow | None, missing: pd.Series[int]
 ) -> pd.DataFrame:
     """The covariates of `before` by arm, and their balance in the weighted rows of `after`."""
     counts, means, variances = _moments(before, lambda block: block.w)

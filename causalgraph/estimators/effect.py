@@ -267,7 +267,7 @@ class Effect(Printable, Result):
         given = getattr(self.fit, "given", None) or self.fit.sample
         names = [name for name in given.covariates if name in self.estimand.adjustment]
         given, used = (replace(each, covariates=tuple(names)) for each in (given, self.fit.sample))
-        return table_one(given, used, self._balancing_weights(), self.missing.to_dict())
+        return table_one(given, used, self._balancing_weights(), self.missing)
 
     @property
     def contrast_name(self) -> str:

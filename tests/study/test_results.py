@@ -159,7 +159,7 @@ def test_other_designs_are_estimated_checked_and_reported(run, data, question, t
     (effect,) = run(question, head='data = "data.csv"\n')["effects"]
     assert effect["value"] == pytest.approx(truth, abs=0.25)
     assert effect["verdicts"] and effect["sensitivity"] is None
-    assert "95% interval" in answer()
+    assert "95% CI" in answer()
 
 
 def answer():
