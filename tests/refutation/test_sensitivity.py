@@ -240,6 +240,21 @@ def test_the_noise_of_the_general_bound_is_its_spread_over_studies():
     assert np.mean([each.noise for each in bounds]) / 1.96 == pytest.approx(spread, rel=0.35)
 
 
+@pytest.mark.parametrize("traits", [["binary"], []])
+@pytest.mark.filterwarnings("ignore::causalgraph.OverlapWarning")
+def test_several_treatments_have_only_an_e_value(traits):
+    data = study(600, 0, *traits).eval("later = 1 * (side > 0)")
+    graph = cg.Graph("{a b} -> {t later y}; t -> later; {t later} -> y")
+    effect = cg.estimate(cg.identify(graph, ["t", "later"], "y"), data)
+    found, (control, treated) = cg.sensitivity(effect), effect.means.values()
+    ratio = treated / control if traits else np.exp(0.91 * effect.value / data.y.std(ddof=0))
+    assert found.e_value == pytest.approx(ratio + np.sqrt(ratio * (ratio - 1)))
+    assert (found.basis, found.to_dict()["robustness_value"]) == (None, None)
+    assert "E-value" in cg.report(effect, sensitivity=found).html
+    with pytest.raises(cg.MethodError, match="benchmark"):
+        cg.sensitivity(effect, "a")
+
+
 def test_what_has_no_sensitivity():
     data = study(300, 0)
     with pytest.raises(cg.DataError, match="exactly"):

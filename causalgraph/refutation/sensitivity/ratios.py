@@ -22,6 +22,7 @@ from causalgraph.errors import CausalGraphError, MethodError
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.estimate import conclude
 from causalgraph.inference.intervals import quantile
+from causalgraph.refutation.check import offers
 from causalgraph.refutation.sensitivity.bounds import holds_no_effect
 
 _LOG_RATIO_PER_DEVIATION = 0.91
@@ -37,7 +38,8 @@ class EValue(NamedTuple):
 
 def e_value(effect: Effect, sample: Sample) -> EValue:
     """From the effect's own risk ratio if it has one, and else from an approximate ratio."""
-    is_null, has_risks = holds_no_effect(effect), sample.arms and len(effect.fit.values) > 1
+    is_null = holds_no_effect(effect)
+    has_risks = len(effect.fit.values) > 1 and not offers(effect, "fit.doses")
     if sample.is_binary and has_risks and effect.scale != "ratio":
         with suppress(MethodError):  # a risk of 0 has no ratio
             effect = conclude(effect.request.with_options(scale="ratio"), effect.fit)

@@ -170,13 +170,20 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
     require_effect(effect)
     estimand = effect.estimand
     is_mediated = offers(effect, "parts")
-    if not (is_mediated or offers(effect, "fit.given")) or estimand.strategy == "network":
+    is_adjusted = offers(effect, "fit.given") or offers(effect, "means", "overlap")
+    if not (is_mediated or is_adjusted) or estimand.strategy == "network":
         raise MethodError(
             "Sensitivity is about confounders left out of an adjustment set between independent "
             f"rows, so it does not apply to {estimand.strategy} effects. The checks of cg.refute "
             "test their design."
         )
     named = () if benchmark is None else as_names(benchmark, "benchmark")
+    has_bound = offers(effect, "fit.task", "means")
+    has_bound &= not offers(effect, "horizon")  # a censored outcome has no residual variance
+    if named and not (has_bound or is_mediated):
+        raise MethodError(
+            "This effect has only an E-value, which takes no benchmark. Leave it out."
+        )
     for name in named:
         if name not in estimand.adjustment:
             raise MethodError(
@@ -186,12 +193,7 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
             )
     if is_mediated:
         return _of_mediators(effect, named)
-    sample, has_bound = effect.fit.given, offers(effect, "fit.task", "means")  # type: ignore[attr-defined]
-    has_bound &= not offers(effect, "horizon")  # a censored outcome has no residual variance
-    if named and not has_bound:
-        raise MethodError(
-            "This effect has only an E-value, which takes no benchmark. Leave it out."
-        )
+    sample = getattr(effect.fit, "given", effect.fit.sample)
     names = with_collinear(sample, named) if named else ()
     bound, table = bound_of(effect, names) if has_bound else (None, None)
     e, (largest, on_gamma) = e_value(effect, sample), gamma(effect)
