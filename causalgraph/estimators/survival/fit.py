@@ -94,11 +94,6 @@ class SurvivalFit(ArmFit):
         is_time = options.scale == "rmst"
         return usual if is_time else super()._for_few_events(usual, covariance, options)
 
-    def reach(self, spread: Covariance, level: float) -> Floats:
-        """How many standard errors the interval of each risk reaches."""
-        # Without clusters, a risk's variance follows from the risk itself.
-        return np.array([quantile(level, df if spread.clusters else np.inf) for df in spread.df])
-
     def curves(self, level: float) -> pd.DataFrame:
         """Each arm's risk and its Wilson interval, at 0, every time of the event, and the horizon.
 
@@ -118,7 +113,9 @@ class SurvivalFit(ArmFit):
         own = {name: getattr(self, name) for name in ("given", "method", "means", "analysis")}
         fit = SurvivalFit.of({f"risk {at}": mean for at, mean in enumerate(means)}, **own)
         spread, frames = fit.covariance_of(fit.estimates), []
-        reach, slots = self.reach(spread, level)[-2:], np.searchsorted(weighted.times, times)
+        # Without clusters, a risk's variance follows from the risk itself.
+        reach = [quantile(level, df if spread.clusters else np.inf) for df in spread.df[-2:]]
+        slots = np.searchsorted(weighted.times, times)
         censoring_weights = (weighted.free / weighted.at_risk)[:, slots]
         for arm, size in enumerate(spread.effective_rows):
             risks, variances = fit.values[arm::2], spread.se[arm::2] ** 2
