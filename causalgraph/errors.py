@@ -79,7 +79,42 @@ class OverlapWarning(CausalGraphWarning):
     """
 
 
-class Caveat(str):
+class Message(str):
+    """Text for whoever runs the study, with the `prose` that a report prints in its place.
+
+    The prose names no keyword, class or row of the data. If it is empty, the report says nothing.
+    """
+
+    prose: str
+
+    def __new__(cls, text: str, prose: str | None = None) -> Self:
+        """The text with its prose, which by default is that of `text`."""
+        message = super().__new__(cls, text)
+        message.prose = in_prose(text) if prose is None else prose
+        return message
+
+
+def in_prose(text: str) -> str:
+    """What a report prints for a text."""
+    return text.prose if isinstance(text, Message) else text
+
+
+def advised(finding: str, advice: str) -> Message:
+    """A finding, followed by advice that only whoever runs the study can act on.
+
+    >>> text = advised("Overlap is thin", "; pass trim=0.05.")
+    >>> text, text.prose
+    ('Overlap is thin; pass trim=0.05.', 'Overlap is thin.')
+    """
+    return Message(finding + advice, in_prose(finding).removesuffix(".") + ".")
+
+
+def prefixed(start: str, text: str) -> Message:
+    """The text and its prose, each after the same start."""
+    return Message(start + text, in_prose(text) and start + in_prose(text))
+
+
+class Caveat(Message):
     """A sentence that qualifies a result, with a `category` for programs to act on.
 
     >>> Caveat("Overlap is thin.", "positivity").within("Among men").category
@@ -96,7 +131,7 @@ class Caveat(str):
 
     def within(self, place: str) -> "Caveat":
         """The same caveat, said of a part of a result."""
-        return Caveat(f"{place}: {self}", self.category)
+        return Caveat(prefixed(f"{place}: ", self), self.category)
 
 
 def warn_of(caveats: Iterable[Caveat]) -> None:

@@ -12,7 +12,7 @@ from causalgraph.data.sample import Sample
 from causalgraph.data.sums import sums_by
 from causalgraph.diagnostics.targets import chances
 from causalgraph.display.tables import Captioned
-from causalgraph.errors import Caveat
+from causalgraph.errors import Caveat, advised
 from causalgraph.models.basis import Basis
 from causalgraph.models.families import classes
 from causalgraph.models.fitted import Fitted, Given, Response
@@ -55,11 +55,10 @@ def calibration_caveats(sample: Sample, score: Fitted) -> tuple[Caveat, ...]:
     gap = np.average((table["share_treated"] - table["mean_score"]).abs(), weights=table["rows"])
     if chdtrc(len(table), (table["z"] ** 2).sum()) > 0.001 or gap < 0.1 * min(share, 1 - share):
         return ()
-    text = (
-        "The scores are badly calibrated, so weights made from them mislead; a smoother model, "
-        "such as Auto, would do better. The calibration table:\n"
-    )
-    return (Caveat(text + pd.DataFrame(table).round(3).to_string(), "calibration"),)
+    finding = "The scores are badly calibrated, so weights made from them mislead"
+    advice = "; a smoother model, such as Auto, would do better. The calibration table:\n"
+    advice += pd.DataFrame(table).round(3).to_string()
+    return (Caveat(advised(finding, advice), "calibration"),)
 
 
 def recalibrated(sample: Sample, score: Fitted, floor: Floats | float) -> Fitted:

@@ -6,7 +6,7 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.errors import Caveat
+from causalgraph.errors import Caveat, Message
 
 _SUSPICIOUS = 3  # times the error of plain means
 
@@ -30,8 +30,12 @@ def far_values(sample: Sample, error: float) -> tuple[Caveat, ...]:
 
     return tuple(
         Caveat(
-            f"Row {row + 1 if sample.index is None else sample.index[row]} has {name} = {value:g}, "
-            "far from all others, and the interval is wide. Correct it if it is a code or a slip."
+            Message(
+                f"Row {row + 1 if sample.index is None else sample.index[row]} has {name} = "
+                f"{value:g}, far from all others, and the interval is wide. Correct it if it is a "
+                "code or a slip.",
+                f"One value of {sample.label(name)} is far out, and the interval is wide.",
+            )
         )
         for name, value, row in sample.sum(far)
     )

@@ -19,7 +19,7 @@ from causalgraph.diagnostics.calibration import recalibrated
 from causalgraph.diagnostics.targets import TARGETS, Target, chances, in_arm
 from causalgraph.display import plots
 from causalgraph.display.text import Printable
-from causalgraph.errors import Caveat, OverlapError, listing
+from causalgraph.errors import Caveat, OverlapError, advised, listing
 from causalgraph.models.fitted import Fitted
 
 if TYPE_CHECKING:
@@ -60,10 +60,10 @@ class Support:
 
     def caveat(self) -> Caveat:
         """The warning for thin support."""
-        advice = "See .overlap(); trimming or target='ato' leaves such rows out."
+        advice = " See .overlap(); trimming or target='ato' leaves such rows out."
         text = f"Overlap is thin: {self.finding}, so the estimate leans on the models there."
-        parts = [text, self.cause, advice * (self.alternatives is not None)]
-        return Caveat(" ".join(filter(None, parts)), "positivity")
+        advice *= self.alternatives is not None
+        return Caveat(advised(f"{text} {self.cause}".rstrip(), advice), "positivity")
 
     def refusal(self, way_out: str = "") -> OverlapError:
         """The error for lacking support."""
@@ -128,8 +128,8 @@ def support_of(sample: Sample, score: Fitted, target: Target, compared: int = 2)
     columns = separating_columns(sample.pilot)
     return Support(
         share,
-        f"{share:.1%} of the rows of target={target.name!r} have almost no counterpart in the "
-        "other group",
+        f"{share:.1%} of the target's rows ({target.name.upper()}) have almost no counterpart in "
+        "the other group",
         f"The groups are separated most by {listing(map(sample.label, columns))}."
         if columns
         else "",

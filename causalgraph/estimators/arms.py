@@ -18,7 +18,7 @@ from causalgraph.diagnostics.positivity import Overlap, Support, overlap, suppor
 from causalgraph.diagnostics.targets import in_arm
 from causalgraph.display.tables import BalanceTable
 from causalgraph.display.text import number
-from causalgraph.errors import Caveat, MethodError
+from causalgraph.errors import Caveat, MethodError, advised
 from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit
 from causalgraph.estimators.descriptive import for_few_events
 from causalgraph.estimators.effect import Effect
@@ -218,7 +218,7 @@ class ArmFit(AdjustedFit):
             f"Confounding bends where this method is straight: with a flexible outcome model the "
             f"estimate would be {shown}, {bias:.1f} standard errors away"
         )
-        gross = (Caveat(f"{found}. DoublyRobust removes such bias.", "bias"),) * (
+        gross = (Caveat(advised(found, ". DoublyRobust removes such bias."), "bias"),) * (
             bias > _GROSS_BIAS
         )
         if self.is_restricted or bias <= _HARMLESS_BIAS:
@@ -248,10 +248,10 @@ class ArmFit(AdjustedFit):
             shares > np.maximum(_DOMINANT_SHARE * (1 + self.method.is_textbook), 10 / counts)
         ).any():
             return ()
-        text = (
+        text = advised(
             f"One row carries {shares.max():.0%} of its group's weight, so the estimate is "
-            "unstable and its interval wide. See .weights; trimming or target='ato' tames such "
-            "rows."
+            "unstable and its interval wide.",
+            " See .weights; trimming or target='ato' tames such rows.",
         )
         return (Caveat(text, "weights"),)
 

@@ -22,9 +22,11 @@ from causalgraph.display.text import Printable
 from causalgraph.errors import (
     Caveat,
     DataError,
+    Message,
     MethodError,
     OverlapError,
     listing,
+    prefixed,
     suggestion,
     warn_of,
 )
@@ -76,13 +78,16 @@ class DoseResponse(Printable, Result):
 
     def sections(self) -> list[str | pd.DataFrame]:
         estimand, level = self.request.estimand, self.request.options.level
+        key = (
+            f"low and high bound a {100 * level:g}% interval for each value alone; "
+            f"{self.n:,} rows used, {self.n_dropped:,} dropped."
+        )
         return [
             f"The mean of {estimand.outcome} had everyone got each value of {estimand.treatment}, "
             f"for {self.population}.",
             self._table,
-            f"  {type(self.request.method).__name__}: low and high bound a {100 * level:g}% "
-            f"interval for each value alone; {self.n:,} rows used, {self.n_dropped:,} dropped.",
-            *(f"  {note}" for note in (*self.caveats, *self.notes)),
+            Message(f"  {type(self.request.method).__name__}: {key}", f"In the table, {key}"),
+            *(prefixed("  ", note) for note in (*self.caveats, *self.notes)),
         ]
 
     def to_dict(self) -> dict[str, Any]:

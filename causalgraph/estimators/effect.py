@@ -15,7 +15,14 @@ import pandas as pd
 from causalgraph.data.block import ByRow
 from causalgraph.display.tables import BalanceTable, Captioned, EffectTable
 from causalgraph.display.text import Printable, decimals, fixed, number, p_is
-from causalgraph.errors import CausalGraphError, Caveat, MethodError, require_choice
+from causalgraph.errors import (
+    CausalGraphError,
+    Caveat,
+    Message,
+    MethodError,
+    prefixed,
+    require_choice,
+)
 from causalgraph.estimators.descriptive import CrudeFit, arms_table, table_one
 from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.flow import blanks_of, flow_of, not_eligible
@@ -321,12 +328,15 @@ class Effect(Printable, Result):
         excluded = not_eligible(self.request)
         parts: list[str | pd.DataFrame] = [
             self.sentence(),
-            f"  {type(self.method).__name__}, target {self.target}: {se} {number(self.se)}, "
-            f"{p_is(self.p_value)}; {self.fit.rows_in_words()}"
-            + f", {excluded:,} not eligible" * bool(excluded)
-            + ".",
+            Message(
+                f"  {type(self.method).__name__}, target {self.target}: {se} {number(self.se)}, "
+                f"{p_is(self.p_value)}; {self.fit.rows_in_words()}"
+                + f", {excluded:,} not eligible" * bool(excluded)
+                + ".",
+                "",
+            ),
             *self._design_in_words(),
-            *(f"  {note}" for note in (*self.caveats, *self.notes)),
+            *(prefixed("  ", note) for note in (*self.caveats, *self.notes)),
         ]
         if self.groups:
             table = pd.DataFrame(effect_table(self._named_groups()))

@@ -13,6 +13,7 @@ from causalgraph.display.progress import progress
 from causalgraph.errors import (
     CausalGraphError,
     Caveat,
+    Message,
     MethodError,
     listing,
     require_choice,
@@ -136,9 +137,10 @@ def conclude(request: Request, fit: Fit) -> Effect:
     interval = fit.refine(interval, covariance, options)
     related = {name: _related(request, name, each) for name, each in fit.related.items()}
     for name, each in related.items():
-        is_effect = isinstance(each, Effect)
-        found = each.caveats if isinstance(each, Effect) else [Caveat(str(each))]
-        caveats += tuple(c.within(f"For the {name}") if is_effect else c for c in found)
+        if isinstance(each, Effect):
+            caveats += tuple(caveat.within(f"For the {name}") for caveat in each.caveats)
+        else:
+            caveats += (Caveat(Message(str(each), f"The {name} cannot be estimated.")),)
     return (fit.result or Effect)(
         request=request,
         fit=fit,

@@ -17,7 +17,7 @@ from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.diagnostics.targets import Target
-from causalgraph.errors import Caveat, DataError, MethodError, listing
+from causalgraph.errors import Caveat, DataError, MethodError, advised, listing
 from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit, AdjustingMethod
 from causalgraph.estimators.method import Request
 from causalgraph.estimators.missing import weigh_observed
@@ -277,11 +277,11 @@ def _staggered_timing(sample: Sample) -> tuple[Caveat, ...]:
         first_on, last_off = first_on[switches], last_off[switches]
         if switches.any() and (last_off < first_on).all() and first_on.min() <= last_off.max():
             panel = ", ".join(map(repr, [unit, period, sample.treatment, sample.outcome]))
-            text = (
+            text = advised(
                 f"Each {unit} that starts {sample.treatment} stays on it, and they start in "
                 f"different levels of {period}. Fixed effects then compare late starters with "
-                "those already treated, which misleads if the effect changes over time. "
-                f"DiffInDiff does not: estimate cg.Panel({panel})."
+                "those already treated, which misleads if the effect changes over time.",
+                f" DiffInDiff does not: estimate cg.Panel({panel}).",
             )
             return (Caveat(text, "bias"),)
     return ()

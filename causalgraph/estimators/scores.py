@@ -17,7 +17,7 @@ from causalgraph.diagnostics.calibration import (
 )
 from causalgraph.diagnostics.positivity import support_of
 from causalgraph.diagnostics.targets import Target, chances, in_arm
-from causalgraph.errors import Caveat, DataError, MethodError, OverlapError
+from causalgraph.errors import Caveat, DataError, Message, MethodError, OverlapError
 from causalgraph.inference.stacking import FirstStage, Parts
 from causalgraph.models import Auto, Logit
 from causalgraph.models.fitted import Fitted, Given
@@ -105,7 +105,8 @@ def scored(
     if doubts and not isinstance(model, str):
         # A learner's noise would otherwise pass for a lack of overlap.
         found = replace(found, score=recalibrated(sample, score, sample.shares[:, None] / 20))
-        text = f"{doubts[0]}\nThey were recalibrated by a logit before use; see .balance()."
+        done = "They were recalibrated by a logit before use"
+        text = Message(f"{doubts[0]}\n{done}; see .balance().", f"{doubts[0].prose} {done}.")
         doubts = (Caveat(text, "calibration"),)
     return _without_impossible(replace(found, caveats=doubts), task)
 

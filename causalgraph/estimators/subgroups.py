@@ -12,7 +12,7 @@ import pandas as pd
 from causalgraph.data.block import Ints, Mask
 from causalgraph.data.schema import Cells, refuse_gaps, survey
 from causalgraph.data.source import Subgroup, criteria_of
-from causalgraph.errors import CausalGraphError, Caveat, DataError, MethodError
+from causalgraph.errors import CausalGraphError, Caveat, DataError, MethodError, advised
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.method import Request
@@ -85,7 +85,7 @@ class Grouping:
             own = (
                 each.caveats
                 if isinstance(each, Effect)
-                else [Caveat(f"There is no estimate. {each}")]
+                else [Caveat(advised("There is no estimate.", f" {each}"))]
             )
             place = f"Where {whole.request.options.label(self.column)} = {level}"
             caveats += [caveat.within(place) for caveat in own if caveat not in whole.caveats]

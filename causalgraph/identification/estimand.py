@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
-from causalgraph.errors import listing
+from causalgraph.errors import Message, listing
 from causalgraph.graph import Graph
 from causalgraph.graph.d_separation import colliders, d_connected
 from causalgraph.graph.dag import UNNAMED, Dag
@@ -147,8 +147,11 @@ class Estimand(Question):
             return [*paragraphs, f"The effect is about {whom}."]
         if not hedge(self.graph, {self.treatment}, self.outcome):
             paragraphs.append(
-                'strategy="general" would serve too: it gives the effect on all units, where the '
-                "columns are categories."
+                Message(
+                    'strategy="general" would serve too: it gives the effect on all units, where '
+                    "the columns are categories.",
+                    "",
+                )
             )
         return [
             *paragraphs,

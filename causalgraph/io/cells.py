@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from causalgraph.errors import DataError
+from causalgraph.errors import DataError, advised
 
 from .dates import spelled_dates, spelled_durations
 from .file import Stored, from_arrow
@@ -78,13 +78,14 @@ class ColumnInfo:
 
     def notes(self, name: str) -> list[str]:
         """A sentence for each kind of change."""
-        return [
-            f"In {name}, {count:,} cells were {how}{example and ', such as '}{example}."
-            if count > 1
-            else f"In {name}, 1 cell was {how}{example and ': '}{example}."
-            for how, count in self.changed.items()
-            for example in [self.examples[how]]
-        ]
+        notes: list[str] = []
+        for how, count in self.changed.items():
+            cells, lead = (
+                (f"{count:,} cells were", ", such as ") if count > 1 else ("1 cell was", ": ")
+            )
+            example = self.examples[how]
+            notes.append(advised(f"In {name}, {cells} {how}", f"{example and lead}{example}."))
+        return notes
 
 
 def normalise(

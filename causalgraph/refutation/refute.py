@@ -7,7 +7,14 @@ from dataclasses import MISSING, dataclass, fields
 from typing import ClassVar
 
 from causalgraph.display.progress import progress
-from causalgraph.errors import CausalGraphError, MethodError, listing, require_choice, require_whole
+from causalgraph.errors import (
+    CausalGraphError,
+    MethodError,
+    advised,
+    listing,
+    require_choice,
+    require_whole,
+)
 from causalgraph.estimators.effect import Effect
 from causalgraph.refutation import checks as built_in
 from causalgraph.refutation.check import Check, Trial
@@ -65,7 +72,7 @@ def refute(
         except CausalGraphError as error:
             if checks is not None:
                 raise
-            verdict = Verdict("inconclusive", f"This could not be run. {error}")
+            verdict = Verdict("inconclusive", advised("This could not be run.", f" {error}"))
         if not isinstance(verdict, Verdict):
             raise MethodError(
                 f"The check {check.name} returned a {type(verdict).__name__}. Return a verdict, "

@@ -19,7 +19,7 @@ from causalgraph.designs.iv.fit import InstrumentFit, unmoved
 from causalgraph.diagnostics.calibration import recalibrated
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.diagnostics.targets import TARGETS, chances, in_arm
-from causalgraph.errors import Caveat, OverlapError
+from causalgraph.errors import Caveat, OverlapError, advised
 from causalgraph.estimators.aipw import fit_outcomes, largest_weight, weighted
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Scored, Task, scored
@@ -52,8 +52,8 @@ class _InstrumentSupport(Support):
 
     def caveat(self) -> Caveat:
         text = f"Overlap is thin: {self.finding}, so the estimate leans on the models there."
-        advice = "target='weighted' gives such rows little weight."
-        return Caveat(" ".join(filter(None, [text, self.cause, advice])), "positivity")
+        advice = " target='weighted' gives such rows little weight."
+        return Caveat(advised(f"{text} {self.cause}".rstrip(), advice), "positivity")
 
     def refusal(self, way_out: str = "") -> OverlapError:
         text = f"The effect on all compliers cannot be estimated: {self.finding}."

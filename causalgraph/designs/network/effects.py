@@ -14,7 +14,7 @@ from causalgraph.data.sample import Sample
 from causalgraph.designs.network.dependence import network_hac
 from causalgraph.designs.network.neighbours import Neighbours, neighbours_of
 from causalgraph.diagnostics.positivity import WARN_ABOVE, unsupported_share
-from causalgraph.errors import CausalGraphError, MethodError, OverlapError
+from causalgraph.errors import CausalGraphError, Message, MethodError, OverlapError
 from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
 from causalgraph.estimators.arms import ArmEffect, ArmFit
 from causalgraph.estimators.effect import Effect, effect_table
@@ -78,7 +78,7 @@ class NetworkEffect(ExposureEffect):
         if not self.has_spillover:
             return super().sections()
         sentence, *rest = replace(self.spillover, caveats=()).sections()
-        return [*super().sections(), f"Spillover: {sentence}", *rest]
+        return [*super().sections(), Message(f"Spillover: {sentence}", str(sentence)), *rest]
 
     def details(self) -> dict[str, Any]:
         spillover = self.spillover.to_dict() if self.has_spillover else None

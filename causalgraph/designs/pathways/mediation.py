@@ -34,7 +34,7 @@ from causalgraph.designs.pathways.weights import (
 )
 from causalgraph.diagnostics.positivity import WARN_ABOVE, Support
 from causalgraph.display.text import number
-from causalgraph.errors import CausalGraphError, DataError, MethodError, listing
+from causalgraph.errors import CausalGraphError, DataError, MethodError, listing, prefixed
 from causalgraph.estimators.effect import Effect, effect_table
 from causalgraph.estimators.fit import Fit, whose_rows
 from causalgraph.estimators.iterated import Conditional, Step, TracedFit, renumbered, solved
@@ -120,7 +120,7 @@ class MediationEffect(WeightedEffect):
             first,
             *(e.sentence() for e in parts),
             *rest,
-            *(f"  {n}" for e in parts for n in e.inference.notes),
+            *(prefixed("  ", n) for e in parts for n in e.inference.notes),
         ]
 
     def details(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from causalgraph.diagnostics.positivity import (
     least_chance,
     separating_columns,
 )
-from causalgraph.errors import Caveat, MethodError, listing
+from causalgraph.errors import Caveat, MethodError, advised, listing
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.iterated import Levels, Models, Step, Traceable, TracedFit
 from causalgraph.estimators.method import Request
@@ -133,9 +133,10 @@ class WeightedFit(TracedFit):
     def finished(self, covariates: Iterable[str]) -> WeightedFit:
         """The fit with its nuisance models, and any remarks on them and on its weights."""
         fewest, models = min(self.steps, key=lambda step: step.effective_size), self.models
-        text = (
+        text = advised(
             f"The weights for {fewest.label[0]} are worth {fewest.effective_size:.0f} units at "
-            f"{fewest.label[1]}, so the estimate is unstable. See .overlap()."
+            f"{fewest.label[1]}, so the estimate is unstable.",
+            " See .overlap().",
         )
         is_few = fewest.effective_size < min(_FEW_UNITS, self.n / 5)
         return replace(

@@ -16,7 +16,7 @@ from causalgraph.designs.synthetic.pool import Pool, RankTest
 from causalgraph.designs.synthetic.weights import closest_mix
 from causalgraph.display import plots
 from causalgraph.display.text import number
-from causalgraph.errors import Caveat, DataError, MethodError, listing
+from causalgraph.errors import Caveat, DataError, MethodError, advised, listing
 from causalgraph.estimators.method import Request
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import Interval
@@ -277,8 +277,11 @@ def _in_own_order(panel: PanelData) -> tuple[Ints, Ints]:
 def _caveats(test: RankTest, rounding: float) -> Iterator[Caveat]:
     if test.gaps.pre_rmspe[0] > 2 * test.gaps.pre_rmspe[1:].max() + rounding:
         yield Caveat(
-            "Before treatment the synthetic control misses the treated by more than twice as much "
-            "as any placebo's does, so the later gap may be no effect. See .plot() and cg.refute.",
+            advised(
+                "Before treatment the synthetic control misses the treated by more than twice as "
+                "much as any placebo's does, so the later gap may be no effect.",
+                " See .plot() and cg.refute.",
+            ),
             "bias",
         )
     if idle := len(test.is_ranked) - test.placebos:
@@ -291,7 +294,10 @@ def _caveats(test: RankTest, rounding: float) -> Iterator[Caveat]:
     elif not test.last_rejecting:
         highest = 100 * test.placebos // (test.placebos + 1) / 100
         yield Caveat(
-            f"With {test.placebos} placebos p cannot fall below 1/{test.placebos + 1}, so the "
-            f"interval is unbounded. level={highest:g} or less gives one with ends.",
+            advised(
+                f"With {test.placebos} placebos p cannot fall below 1/{test.placebos + 1}, so the "
+                "interval is unbounded.",
+                f" level={highest:g} or less gives one with ends.",
+            ),
             "interval",
         )

@@ -15,7 +15,7 @@ from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.balance import standardised_gaps
 from causalgraph.diagnostics.positivity import BINS, Overlap, Support, histogram
 from causalgraph.display.tables import BalanceTable
-from causalgraph.errors import Caveat
+from causalgraph.errors import Caveat, advised
 from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit
 from causalgraph.estimators.dose.propensity import RULE, Positivity
 from causalgraph.estimators.effect import Effect
@@ -199,9 +199,11 @@ def _steep_end(fit: DoseFit, se: float) -> tuple[Caveat, ...]:
 
     return tuple(
         Caveat(
-            f"Much of this effect comes from the rows with the {end} doses, where the curve is "
-            "steepest and least known, so it is imprecise. Compare two doses with "
-            "treated= and control=, or use the logarithm of the dose.",
+            advised(
+                f"Much of this effect comes from the rows with the {end} doses, where the curve is "
+                "steepest and least known, so it is imprecise.",
+                " Compare two doses with treated= and control=, or use the logarithm of the dose.",
+            ),
             "interval",
         )
         for end, rows in [("lowest", doses <= low), ("highest", doses >= high)]

@@ -16,6 +16,7 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats, ones
 from causalgraph.data.sample import Sample
+from causalgraph.errors import advised
 from causalgraph.estimators.adjustment import AdjustedFit
 from causalgraph.estimators.dose.effect import DoseFit
 from causalgraph.estimators.dose.propensity import DoseScore, DoseSupport, Positivity
@@ -80,10 +81,11 @@ def _partially_linear(
     method: PartiallyLinear, sample: Sample, task: Task, doses: Doses
 ) -> AdjustedFit:
     fit, count = method.solve(sample, replace(task, target=WEIGHTED)), len(doses.heaps)
-    note = (
+    note = advised(
         f"{doses.heaped_share:.0%} of the rows are heaped on {count} value{'s' * (count > 1)} of "
         f"{sample.treatment}, where the data show no derivative, so this is the partially linear "
-        "slope. To compare two doses, name them with treated= and control=."
+        "slope.",
+        " To compare two doses, name them with treated= and control=.",
     )
     return replace(fit, notes=(note, *fit.notes))
 

@@ -161,7 +161,7 @@ def _agreement(table: pd.DataFrame, effect: Effect, scope: str, alpha: float) ->
         f"gives {number(worst['own'])}"
     )
     if number(worst["own"]) != number(effect.value):
-        found += f" (both by DoublyRobust; the reported estimate is {number(effect.value)})"
+        found += f" (both doubly robust; the reported estimate is {number(effect.value)})"
     if p < alpha:
         message = (
             f"Two sets that the graph calls valid disagree beyond chance{scope}: {found}; the "

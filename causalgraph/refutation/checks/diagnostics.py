@@ -12,7 +12,7 @@ from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.positivity import WARN_ABOVE, separating_columns
 from causalgraph.diagnostics.targets import TARGETS, in_arm
-from causalgraph.errors import listing
+from causalgraph.errors import advised, listing
 from causalgraph.estimators.effect import Effect
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
@@ -52,7 +52,9 @@ class Balance(Check):
             return Verdict("inconclusive", "Nothing was adjusted for, so no balance can be tested.")
         weights = fit.balancing_weights() if offers(effect, "fit.balancing_weights") else None
         if weights is None:
-            message = "This method gives rows no weights to balance; DoublyRobust would."
+            message = advised(
+                "This method gives rows no weights to balance", "; DoublyRobust would."
+            )
             return Verdict("inconclusive", message)
         is_corrected = getattr(effect.method, "bias_correction", False)
         limit = _LIMIT_BEFORE_CORRECTION if is_corrected else _LIMIT
@@ -70,7 +72,7 @@ class Balance(Check):
                 f"clearly above the limit of {limit}"
                 if p < trial.alpha
                 else f"above the limit of {limit}, on too few effective rows to rule out chance"
-            ) + "; use a method that balances it, such as EntropyBalancing"
+            ) + "; use a method that balances it, such as entropy balancing"
         message = (
             f"After adjustment the groups differ by {'' if len(suspects) else 'at most '}"
             f"{sizes.iloc[at]:.2f} standard deviations in {sizes.index[at]}, {meaning}."
@@ -110,16 +112,15 @@ class Overlap(Check):
                 "trimming them changes the estimate."
             )
             return Verdict("inconclusive", message, share, table=overlap.table)
-        advice = "; name doses nearer the middle, or leave such rows out"
+        found += f", above the limit of {WARN_ABOVE:.0%}, so the estimate extrapolates"
+        advice = "; name doses nearer the middle, or leave such rows out."
         if offers(effect, "fit.steps"):
-            advice = "; see the table for the step at fault"
+            advice = "; see the table for the step at fault."
         elif sample.arms:
-            columns = listing(separating_columns(sample.pilot)) or "the scores"
-            advice = f" where the groups are parted by {columns}; trim, or use target='ato'"
-        message = (
-            f"{found}, above the limit of {WARN_ABOVE:.0%}, so the estimate extrapolates{advice}."
-        )
-        return Verdict("failed", message, share, table=overlap.table)
+            columns = listing(map(sample.label, separating_columns(sample.pilot))) or "the scores"
+            found += f" where the groups are parted by {columns}"
+            advice = "; trim, or use target='ato'."
+        return Verdict("failed", advised(found, advice), share, table=overlap.table)
 
 
 def _p_values(sample: Sample, weights: ByRow, terms: pd.DataFrame, limit: float) -> Floats:

@@ -10,7 +10,7 @@ from causalgraph.designs.iv.compliers import USABLE_F, treatment_amount
 from causalgraph.designs.iv.fit import InstrumentEffect
 from causalgraph.designs.iv.least_squares import least_squares
 from causalgraph.display.text import number, p_is
-from causalgraph.errors import DataError, listing
+from causalgraph.errors import DataError, advised, listing
 from causalgraph.estimators.effect import Effect
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.intervals import wald
@@ -152,9 +152,9 @@ class StraightCovariates(Check):
             f"{number(effect.value)} ({p_is(p_value)})"
         )
         if p_value < trial.alpha and abs(move) > _LARGE * effect.se:
-            message = (
-                f"{found}, so straight lines do not hold them fixed; use TwoStage() with its "
-                "default model of the covariates."
+            message = advised(
+                f"{found}, so straight lines do not hold them fixed",
+                "; use TwoStage() with its default model of the covariates.",
             )
             return Verdict("failed", message, value, p_value)
         message = f"{found}, so straight lines do no clear harm, though a hidden cause still could."

@@ -16,6 +16,7 @@ from causalgraph.designs.network import Network
 from causalgraph.designs.network.dependence import network_hac
 from causalgraph.designs.network.neighbours import Neighbours, neighbours_of
 from causalgraph.display.text import p_is
+from causalgraph.errors import advised
 from causalgraph.estimators.adjustment import AdjustedEffect
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
@@ -67,10 +68,11 @@ class Interference(Check):
         clearest = table.sort_values("p_value").iloc[0]
         z, p = float(clearest["z"]), min(float(clearest["p_value"]) * len(table), 1.0)
         if p < trial.alpha:
-            message = (
+            message = advised(
                 f"Among like units, {network.outcome} {'rises' if z > 0 else 'falls'} with "
                 f"{clearest.name} ({p_is(p)}), so the treatment spills over or neighbours share "
-                "a hidden confounder; use cg.Network to tell the direct effect from the spillover."
+                "a hidden confounder",
+                "; use cg.Network to tell the direct effect from the spillover.",
             )
             return Verdict("failed", message, z, p, table)
         message = (

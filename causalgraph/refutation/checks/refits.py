@@ -16,7 +16,7 @@ from causalgraph.data.block import Block, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.display.progress import progress
 from causalgraph.display.text import number
-from causalgraph.errors import CausalGraphError, MethodError, require_whole
+from causalgraph.errors import CausalGraphError, Message, MethodError, require_whole
 from causalgraph.estimators.adjustment import AdjustingMethod
 from causalgraph.refutation.check import Check, Trial, p_beyond
 from causalgraph.refutation.rows import in_memory, on_rows, treated_clusters
@@ -132,7 +132,7 @@ class Refitting(Check):
         try:
             return self.test(refitter, trial)
         except _TooFewRefits as error:
-            return Verdict("inconclusive", str(error))
+            return Verdict("inconclusive", Message(str(error), "This could not be run."))
 
     def rows(self, effect: Any) -> Sample:
         """The rows to change."""

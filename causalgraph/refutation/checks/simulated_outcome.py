@@ -11,6 +11,7 @@ import numpy as np
 from causalgraph.data.block import Floats
 from causalgraph.data.sample import Sample
 from causalgraph.display.text import number
+from causalgraph.errors import advised
 from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.inference.covariance import standard_error
 from causalgraph.refutation.check import Trial, offers, p_beyond
@@ -51,9 +52,9 @@ class SimulatedOutcome(Refitting):
         default = default_estimator(effect)
         flexible = (default.fit_arms if own.sample.arms else default.fit_doses)(own.sample, task)
         if hasattr(flexible, "residuals"):  # the default fell back on a partially linear slope
-            message = (
-                "The doses are heaped, so no flexible fit has a known slope to simulate from; "
-                "compare the estimate with that of PartiallyLinear."
+            message = advised(
+                "The doses are heaped, so no flexible fit has a known slope to simulate from",
+                "; compare the estimate with that of PartiallyLinear.",
             )
             return Verdict("inconclusive", message)
         expected, truth = _truth(refitter, own, flexible)
@@ -75,9 +76,9 @@ class SimulatedOutcome(Refitting):
         )
         draws = refitter.draws(values, truth, "Estimate on simulated outcomes")
         if p < trial.alpha and size > 1:
-            message = (
-                f"{found}; the method misses how the covariates shape the outcome, so use "
-                "DoublyRobust with its default models, or add the terms that are lacking."
+            message = advised(
+                f"{found}; the method misses how the covariates shape the outcome",
+                ", so use DoublyRobust with its default models, or add the terms that are lacking.",
             )
             return Verdict("failed", message, bias, p, draws=draws)
         message = (

@@ -10,6 +10,7 @@ import pandas as pd
 
 from causalgraph.designs.synthetic.method import FEWEST_BEFORE, SyntheticEffect
 from causalgraph.display.text import number, p_is
+from causalgraph.errors import advised
 from causalgraph.estimators.effect import Effect
 from causalgraph.inference.intervals import quantile, two_sided, wald
 from causalgraph.refutation.check import Check, Trial
@@ -51,9 +52,9 @@ class FitBefore(Check):
             f"against {number(np.median(others))} for the median placebo ({p_is(p_value)})"
         )
         if p_value < trial.alpha:
-            message = (
-                f"{found}, so the donors cannot reproduce them and the later gap is no effect; add "
-                "donors like them, or, if only their level differs, use SyntheticDiD."
+            message = advised(
+                f"{found}, so the donors cannot reproduce them and the later gap is no effect",
+                "; add donors like them, or, if only their level differs, use SyntheticDiD.",
             )
             return Verdict("failed", message, own, p_value)
         return Verdict("passed", f"{found}, which is not unusually far.", own, p_value)

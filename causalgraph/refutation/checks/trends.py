@@ -48,7 +48,7 @@ class EarlierTrends(Check):
                 f"The treated and comparison units already moved apart before treatment ({tested}, "
                 f"{p_is(p_value)}; the clearest gap is {number(table['value'][worst])}, at "
                 f"period {worst}), so trends may not be parallel; add covariates that drive the "
-                "trends, or try SyntheticDiD."
+                "trends, or try synthetic difference in differences."
             )
             return Verdict("failed", message, gap, p_value, table)
         low, high = map(number, pre_trend.ci)

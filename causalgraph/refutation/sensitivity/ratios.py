@@ -18,7 +18,7 @@ import pandas as pd
 from causalgraph.data.block import Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.display.text import number
-from causalgraph.errors import CausalGraphError, MethodError
+from causalgraph.errors import CausalGraphError, Message, MethodError
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.estimate import conclude
 from causalgraph.inference.intervals import quantile
@@ -72,7 +72,7 @@ def gamma(effect: Any) -> tuple[float | None, list[str]]:
     try:
         differences, matches = _differences(effect)
     except CausalGraphError as error:
-        return None, [f"There is no gamma. {error}"]
+        return None, [Message(f"There is no gamma. {error}", "")]
     is_positive = effect.value >= (effect.scale != "difference")
     value = largest_gamma(differences if is_positive else -differences, effect.level)
     meaning = (
