@@ -112,7 +112,10 @@ class Weighting(AdjustingMethod):
         return _weights_in_words(self.propensity, target)
 
     def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
-        return weighted(scored(sample, self.propensity, task, self.trim), task, {})
+        found = scored(sample, self.propensity, task, self.trim)
+        fit = weighted(found, task, {})
+        is_shrunk = isinstance(found.score, Glm) and found.score.basis.ridge
+        return replace(fit, debiased=partial(with_outcome_models, fit)) if is_shrunk else fit
 
 
 def _weights_in_words(propensity: AnyModel, target: Target) -> str:

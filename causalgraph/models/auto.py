@@ -19,13 +19,14 @@ from causalgraph.models.glm import Glm
 from causalgraph.models.model import Frozen, Model, steadying
 from causalgraph.models.newton import PSEUDO_ROWS, REFIT_TOLERANCE, fit_glms
 from causalgraph.models.search import Selection, one_against_rest, search
-from causalgraph.models.terms import read_terms
+from causalgraph.models.spline import ROWS_PER_FEATURE, groups_of, main_effects
+from causalgraph.models.terms import Feature, features_of
 
-# The ridge's prior has this many times the variance that the data suggest. That stops many
-# covariates from separating few rows, and leaves too little shrinkage to bias weights.
-_PRIOR_BREADTH = 4
-# With this many, maximum likelihood needs no prior (Peduzzi and others 1996).
-_EVENTS_PER_VARIABLE = 10
+# Weak bends, and weak differences between the arms' slopes, add up to a bias that no search finds
+# term by term. So up to this many of each are always fitted, where the rows can afford them and
+# are not so many that any which matters is found.
+_MOST_UNTESTED = 36
+_PRIOR_BREADTH = 4  # the variance of the ridge's prior, over the variance that the data suggest
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,16 @@ class Auto(Model):
         pilot = sample.pilot
         block = pilot.whole("Auto")
         variables = [*variables_of(sample, block, sample.informative), *gaps_of(sample, block)]
-        base = Basis.of(read_terms(None, sample.informative), sample).untangled(sample)
-        base = _with_ridge(base, pilot, responses)
+        most = _MOST_UNTESTED * (pilot.n == sample.n)
+        base = _with_ridge(main_effects(sample, responses, None, most), pilot, responses)
+        slopes = _slopes_by_arm(pilot, responses, most)
+        base = base.plus(slopes)
         chosen = search(pilot, base, responses, variables, calendar_of(sample))
         basis = _by_arm(chosen, base, sample, block)
         if self._score is not None:
-            basis = replace(basis, learned=(*basis.learned, _score_terms(self._score, sample)))
+            basis = replace(
+                basis, learned=(*basis.learned, _score_terms(self._score, sample, not slopes))
+            )
         # Chosen terms often set one class apart. Without any, a table's cells stay exact.
         pseudo_rows = PSEUDO_ROWS if chosen.products or chosen.categories else steadying(sample)
         fit = partial(fit_glms, pseudo_rows=pseudo_rows, corrects=True)
@@ -84,16 +89,38 @@ class Auto(Model):
         return [replace(each, refit=refit) for each in fits]
 
 
+def _slopes_by_arm(pilot: Sample, responses: Sequence[Response], most: int) -> list[Feature]:
+    """Each covariate's product with the arm, if the arm is a covariate and can afford them."""
+    treatment, block, arms = pilot.treatment, pilot.whole("Auto"), len(pilot.arms)
+    if not (arms and treatment in pilot.informative):
+        return []
+    names = [name for name in pilot.informative if name != treatment and name not in pilot.twins]
+    count = sum(len(pilot.levels.get(name, "01")) - 1 for name in names)
+    groups = groups_of(responses, block)
+    least = min(
+        np.bincount(block.columns[treatment][rows], minlength=arms).min() for rows in groups
+    )
+    if count * (arms - 1) > most or least < ROWS_PER_FEATURE * count:
+        return []
+    return [each for name in names for each in features_of(tuple(sorted([name, treatment])), pilot)]
+
+
 def _with_ridge(base: Basis, pilot: Sample, responses: Sequence[Response]) -> Basis:
-    """The base with a weak normal prior on the covariates' coefficients, if a class is scarce."""
-    names = [name for (name,) in base.terms if name != pilot.treatment]
+    """The base with a normal prior on its coefficients, if they could part the classes by chance.
+
+    Shrunk scores bias weights, so it is kept for fits with under half a unit of information for
+    each coefficient, where maximum likelihood is about to break down (Candes and Sur 2020).
+    """
+    names = [name for name in pilot.informative if name != pilot.treatment]
     if not (names and all(isinstance(each.family, Logistic) for each in responses)):
         return base
     block, binary = pilot.whole("Auto"), list(one_against_rest(responses))
-    taken = [each.values(block)[each.weight_in_fit(block) > 0] for each in binary]
-    scarcest = min(min(values.sum(), (1 - values).sum()) for values in taken)
-    free = base.width - 1 - sum(name in pilot.levels for (name,) in base.terms)
-    if scarcest >= _EVENTS_PER_VARIABLE * free:
+    fit = partial(
+        fit_glms, pilot, responses=binary, pseudo_rows=PSEUDO_ROWS, tolerance=REFIT_TOLERANCE
+    )
+    if min(rows.sum() for rows in groups_of(responses, block)) >= ROWS_PER_FEATURE * base.width:
+        return base
+    if all(each.curvature(block).sum() >= each.rank / 2 for each in fit(base)):
         return base
 
     def spread(name: str) -> float:
@@ -106,8 +133,7 @@ def _with_ridge(base: Basis, pilot: Sample, responses: Sequence[Response]) -> Ba
 
     ridge = {name: spread(name) * len(names) / _PRIOR_BREADTH for name in names}
     basis = replace(base, ridge=ridge)
-    fits = fit_glms(pilot, basis, binary, pseudo_rows=PSEUDO_ROWS, tolerance=REFIT_TOLERANCE)
-    variance = max(1, *(basis.design(block).times(fit.coef).var() for fit in fits))
+    variance = max(1, *(basis.design(block).times(each.coef).var() for each in fit(basis)))
     return replace(base, ridge={name: value / variance for name, value in ridge.items()})
 
 
@@ -141,14 +167,14 @@ def _by_arm(chosen: Selection, base: Basis, sample: Sample, block: Block) -> Bas
     return replace(basis, learned=(*basis.learned, Learned(labels, copies)))
 
 
-def _score_terms(score: Fitted, sample: Sample) -> Learned:
-    """The propensity score as terms, with a slope for each arm if the arm is a covariate.
+def _score_terms(score: Fitted, sample: Sample, by_arm: bool) -> Learned:
+    """The propensity score as terms, with a slope `by_arm` if the arm is a covariate.
 
     The treatment less its score is uncorrelated with every function of the covariates, so a term
     that the search missed then biases nothing to first order (Robins, Mark and Newey 1992).
     """
     treatment, arms = sample.treatment, np.arange(len(sample.arms))[:, None]
-    is_by_arm = len(arms) and treatment in sample.covariates
+    is_by_arm = by_arm and len(arms) and treatment in sample.covariates
     centre = 0.0 if len(arms) else sample.centres.get(treatment, 0.0)
 
     def values(block: Block) -> Floats:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product as combinations
 
 import numpy as np
 import pandas as pd
@@ -38,6 +37,9 @@ class Residuals:
         is_exact = fit.rows <= fit.rank or squares <= fit.rows * rounding**2 or not np.ptp(y)
         if not (isinstance(fit.response.family, Logistic) and ((y == 0) | (y == 1)).all()):
             variance *= squares / variance.sum() * fit.rows / max(fit.rows - fit.rank, 1)
+        else:  # many coefficients inflate a logit's tests (Sur, Chen and Candes 2019)
+            rows = 4 * curvature.sum() / fit.weight(block).mean()
+            variance /= max(1 - fit.rank / rows, 0.5)
         cluster, correlation = pd.factorize(block.cluster)[0] if sample.is_clustered else None, 0.0
         if cluster is not None and not is_exact:
             pairs = (np.bincount(cluster, np.sqrt(variance)) ** 2).sum() - variance.sum()
@@ -46,25 +48,22 @@ class Residuals:
         dispersion = variance.sum() / curvature.sum()
         return Residuals(residual, curvature, variance, dispersion, cluster, correlation, is_exact)
 
-    def design_effect(self, values: Floats, score: Floats, size: Floats) -> Floats:
-        """How many times the variance of each candidate's score exceeds the model's, at least 1.
+    def design_effect(self, values: Floats) -> float:
+        """How many times the variance of a candidate's score exceeds the model's, at least 1.
 
         It is the HC3 variance of the candidate's coefficient, so that a few outlying rows cannot
         pass for a pattern, and Moulton's (1990) factor for clusters.
         """
-        pull = values * self.curvature
-        left = self.residual - (score / size)[:, None] * pull
-        pull *= values
-        pull /= -size[:, None]
-        left *= values
-        rests_on_one_row = pull.min(axis=1) < -0.9
-        left /= np.maximum(pull + 1, 0.1, out=pull)
-        modelled = np.square(values, out=pull) @ self.variance
-        variance = np.maximum(np.vecdot(left, left), modelled)
-        if self.cluster is not None and self.correlation:
-            sums = np.array([np.bincount(self.cluster, row) for row in values * self.variance**0.5])
-            variance += self.correlation * np.maximum(np.vecdot(sums, sums) - modelled, 0)
-        return np.where(rests_on_one_row, np.inf, np.maximum(variance / size / self.dispersion, 1))
+        size = (pull := values * self.curvature) @ values
+        if (leverage := pull * values / size).max() > 0.9:
+            return np.inf
+        left = (self.residual - pull * (values @ self.residual) / size) * values / (1 - leverage)
+        modelled = values**2 @ self.variance
+        variance = max(left @ left, modelled)
+        if self.cluster is not None:
+            sums = np.bincount(self.cluster, values * np.sqrt(self.variance))
+            variance += self.correlation * max(sums @ sums - modelled, 0)
+        return max(float(variance / size / self.dispersion), 1)
 
     def between(self, codes: Ints, by_cluster: bool) -> float:
         """The chi-squared statistic of the residuals' sums within codes."""
@@ -84,48 +83,38 @@ class Screen:
 
         self._variables, self._values = variables, values
         self._sorted: dict[int, tuple[Array, Array, Floats]] = {}
+        codes, middles = zip(*map(_binned, variables, values), strict=True)
         self.factors: list[Factor] = []
-        middles: list[Floats] = []
-        bins, tables, starts, costs, lines = [], [], [0], [], []
-        for at, (variable, column) in enumerate(zip(variables, values, strict=True)):
-            if variable.is_category:
-                codes, middle = column, np.arange(len(variable.labels), dtype=float)
-            else:
-                codes, count = np.searchsorted(variable.cuts, column), len(variable.cuts) + 1
-                rows = np.bincount(codes, minlength=count)
-                middle = np.bincount(codes, column, count) / np.maximum(rows, 1)
-            bins.append(codes + sum(map(len, middles)))
-            middles.append(middle * (Shape.LINE in variable.shapes))
-            first, table = len(self.factors), []
-            for shape, is_flipped in combinations(variable.shapes, (False, True)):
-                places = middle if shape is Shape.LEVEL else variable.cuts
-                places = places if shape >= Shape.LEVEL else np.zeros(1)
-                if len(places) and (shape is Shape.HINGE or not is_flipped):
-                    table.append(variable.apply(shape, places[:, None], is_flipped, middle[None]))
-                    self.factors += [
-                        Factor(at, shape, each, is_flipped) for each in places.tolist()
-                    ]
-                    starts.append(len(self.factors))
-                    choice = 2 * np.log(len(places))
-                    costs += [choice if variable.is_category else min(choice, _CUT_COST)] * len(
-                        places
-                    )
-            tables.append(sparse.coo_array(np.vstack([np.empty((0, len(middle))), *table])))
+        tables, starts, costs, lines = [], [0], [], []
+        for at, (variable, middle) in enumerate(zip(variables, middles, strict=True)):
+            first, table = len(self.factors), [np.empty((0, len(middle)))]
+            for shape, is_flipped, places in _runs(variable):
+                table.append(variable.apply(shape, places[:, None], is_flipped, middle[None]))
+                self.factors += [Factor(at, shape, each, is_flipped) for each in places.tolist()]
+                starts.append(len(self.factors))
+                cost = min(2 * np.log(len(places)), np.inf if variable.is_category else _CUT_COST)
+                costs += [cost] * len(places)
+            tables.append(sparse.coo_array(np.vstack(table)))
             lines += [first] * (len(self.factors) - first)
         self.starts = np.array(starts)  # of each run of factors that differ only in where they are
         self.costs = np.array(costs) + max(2 * np.log(len(variables)), 2)
-        self._lines, self._middles = np.array(lines), np.concatenate(middles)[:, None]
+        self._lines = np.array(lines)  # the place of each factor's variable's first factor
+        straight = (m * (Shape.LINE in v.shapes) for v, m in zip(variables, middles, strict=True))
+        self._middles = np.concatenate(list(straight))[:, None]
         self._table = sparse.block_diag(tables, "csr")  # factors by bins
         self._squares = self._table.power(2)
-        rows, count = np.array(bins, int).T.ravel(), len(values[0])
-        self._bins = sparse.csc_array(
-            (np.ones(len(rows)), rows, np.arange(count + 1) * len(bins)),
-            shape=(len(self._middles), count),
+        offsets = np.cumsum([0, *map(len, middles)])
+        bins, rows = (
+            np.array(np.array(codes).T + offsets[:-1], int, order="C").ravel(),
+            len(values[0]),
+        )
+        self._bins = sparse.csc_array(  # bins by rows
+            (np.ones(len(bins)), bins, np.arange(rows + 1) * len(codes)), shape=(offsets[-1], rows)
         )
 
-    def gains(self, parents: Floats, noise: Residuals) -> Floats:
+    def gains(self, parents: Floats, residuals: Residuals) -> Floats:
         """Factors by parents: the score test, given the parent, or given its line as well."""
-        scores, sizes = parents * noise.residual, parents * parents * noise.curvature
+        scores, sizes = parents * residuals.residual, parents * parents * residuals.curvature
         score, size = self._bins @ scores.T, self._bins @ sizes.T
         total = np.maximum(sizes.sum(axis=1), 1e-100)
         sums, squares, line = self._table @ size, self._squares @ size, self._lines
@@ -136,23 +125,48 @@ class Screen:
         crossed -= (crossed != 0) * sums * sums[line] / total
         slope = crossed / spread[line]
         beyond = (score - slope * score[line]) ** 2 / np.maximum(spread - slope * crossed, 1e-100)
-        return np.maximum(score**2 / spread, beyond) / noise.dispersion  # type: ignore[no-any-return]
+        return np.maximum(score**2 / spread, beyond) / residuals.dispersion  # type: ignore[no-any-return]
 
-    def sharpen(self, step: Factor, parent: Floats, noise: Residuals) -> Factor:
+    def sharpen(self, step: Factor, parent: Floats, residuals: Residuals) -> Factor:
         """The step at the best of all the gaps between the cuts on either side of it."""
+        variable = self._variables[step.variable]
+        if variable.distinct <= len(variable.cuts) + 1:
+            return step
         if step.variable not in self._sorted:
             values = self._values[step.variable][order := np.argsort(self._values[step.variable])]
             gaps = np.flatnonzero(values[1:] > values[:-1])
             gaps = gaps[(gaps >= LEAST_ROWS - 1) & (gaps < len(values) - LEAST_ROWS)]
             self._sorted[step.variable] = order, gaps, (values[gaps] + values[gaps + 1]) / 2
         order, gaps, middles = self._sorted[step.variable]
-        cuts = np.concatenate([[-np.inf], self._variables[step.variable].cuts, [np.inf]])
+        cuts = np.concatenate([[-np.inf], variable.cuts, [np.inf]])
         at = np.searchsorted(cuts, step.at)
         near = (middles > cuts[at - 1]) & (middles < cuts[at + 1])
         if np.count_nonzero(near) < 2:
             return step
-        score = (parent * noise.residual)[order].cumsum()
-        size = (parent * parent * noise.curvature)[order].cumsum()
+        score = (parent * residuals.residual)[order].cumsum()
+        size = (parent * parent * residuals.curvature)[order].cumsum()
         share = size[gaps[near]] / max(size[-1], 1e-300)
         gain = (score[gaps[near]] - share * score[-1]) ** 2 / (share * (1 - share) + 1e-9)
         return step._replace(at=middles[near][np.argmax(gain >= gain.max() * (1 - 1e-9))])
+
+
+def _binned(variable: Variable, values: Array) -> tuple[Array, Floats]:
+    """Each row's bin, and each bin's mean value."""
+    if variable.is_category:
+        return values, np.arange(len(variable.labels), dtype=float)
+    codes, count = np.searchsorted(variable.cuts, values), len(variable.cuts) + 1
+    rows = np.bincount(codes, minlength=count)
+    return codes, np.bincount(codes, values, count) / np.maximum(rows, 1)
+
+
+def _runs(variable: Variable) -> Iterator[tuple[Shape, bool, Floats]]:
+    """A variable's shapes, each with its places. The two sides of a step are screened as one."""
+    for shape in variable.shapes:
+        if shape is Shape.LEVEL:
+            yield shape, False, np.arange(len(variable.labels), dtype=float)
+        elif shape < Shape.LEVEL:
+            yield shape, False, np.zeros(1)
+        elif len(variable.cuts):
+            yield shape, False, variable.cuts
+            if shape is Shape.HINGE:
+                yield shape, True, variable.cuts

@@ -137,7 +137,9 @@ class _Search:
         self.chosen.base_fits.append(fit)
         room = int(min(_MOST_TERMS, fit.rows * fit.rarest / 3 - fit.rank))
         numbers = [each for each in self.variables if Shape.SCORE in each.shapes]
-        for turn in range(_MOST_ROUNDS if self.variables else 0):
+        for turn in range(
+            _MOST_ROUNDS if any(each.distinct != 1 for each in self.variables) else 0
+        ):
             if (residuals := Residuals.of(fit, self.sample, self.block)).is_exact:
                 break
             strengths = self._prune(fit, residuals)
@@ -262,14 +264,18 @@ class _Search:
         score = values @ residuals.residual
         rooted = np.multiply(values, np.sqrt(residuals.curvature), out=weighted)
         left, total = rooted @ rooted.T, 0.0
-        excess = residuals.design_effect(values, score, np.maximum(np.diag(left), 1e-100))
-        for _ in range(room):
+        excess = np.zeros(len(names))  # worked out only for a candidate that is about to win
+        while room > 0:
             is_new = is_apt & (np.diag(left) > 1e-7 * own)
             gain = is_new * score**2 / np.where(is_new, np.diag(left), 1) / residuals.dispersion
-            net = np.where(gain > costs * excess, gain - costs, 0)
+            net = np.where(gain > costs * np.maximum(excess, 1), gain - costs, 0)
             if not net.any():
                 break
             best = int(np.argmax(net >= net.max() * (1 - 1e-7)))  # the first of any that tie
+            if not excess[best]:
+                excess[best] = residuals.design_effect(values[best])
+                continue
+            room -= 1
             for product in (names[best], self.without_arm(names[best])):
                 if product and not self._is_in_base(product):
                     self.chosen.products.setdefault(product, costs[best])

@@ -26,7 +26,7 @@ _KNOT_QUANTILES = {
     4: (0.05, 0.35, 0.65, 0.95),
     3: (0.1, 0.5, 0.9),
 }
-_ROWS_PER_FEATURE = 6
+ROWS_PER_FEATURE = 6  # of the scarcest class; 5 to 9 suffice (Vittinghoff and McCulloch 2007)
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,8 @@ class Spline(Model):
     def draft(self, sample: Sample, responses: Sequence[Response], focus: Rows | None) -> list[Glm]:
         pilot = sample.pilot
         block = pilot.whole("Spline")
-        size = min(int(rows.sum()) for rows in _groups(responses, block))
+        basis = main_effects(sample, responses, focus)
         free = _free_to_bend(sample, responses, block)
-        redundant = sum(name in sample.levels for name in sample.informative)
-        focused = block if focus is None else block.take(focus(block))
-        basis = _main_effects(sample, focused, free, size / _ROWS_PER_FEATURE + redundant)
         variables = [
             replace(each, shapes=each.shapes[:1]) for each in variables_of(sample, block, free)
         ]
@@ -73,15 +70,27 @@ def _as_column(factor: Factor, variable: Variable) -> tuple[str, int]:
     return variable.name, code
 
 
-def _main_effects(sample: Sample, block: Block, free: list[str], most: float) -> Basis:
-    """Every column, with the knots that `most` features allow."""
+def main_effects(
+    sample: Sample,
+    responses: Sequence[Response],
+    focus: Rows | None,
+    most_bends: float = np.inf,
+) -> Basis:
+    """Every covariate, with as many knots as the scarcest class or group of rows can afford."""
+    block = sample.pilot.whole("Spline")
     basis = Basis.of(read_terms(None, sample.informative), sample).untangled(sample)
-    bent = [name for name in free if name not in sample.levels and name not in basis.twins]
-    ordered = {name: np.sort(block.columns[name]) for name in bent}
+    size = min(int(rows.sum()) for rows in groups_of(responses, block))
+    redundant = sum(name in sample.levels for name in sample.informative)
+    most = min(size / ROWS_PER_FEATURE + redundant, basis.width + most_bends)
+    free = set(_free_to_bend(sample, responses, block)) - {*sample.levels, *basis.twins}
+    rows = slice(None) if focus is None else np.flatnonzero(focus(block))
+    ordered = {
+        n: np.sort(block.columns[n][rows]) for n in sample.informative if n in free and most_bends
+    }
     for count in _KNOT_QUANTILES:
         knots = {n: k for n, values in ordered.items() if len(k := _knots(values, count)) > 2}
-        if (wider := replace(basis, knots=knots)).width <= most:
-            return wider
+        if (bent := replace(basis, knots=knots)).width <= most:
+            return bent
     return basis
 
 
@@ -105,13 +114,13 @@ def _free_to_bend(sample: Sample, responses: Sequence[Response], block: Block) -
     """The columns, less those with one value in each cluster if clusters are too few for more."""
     shared = set(sample.by_cluster) - {sample.treatment}
     if shared:
-        clusters = min(len(np.unique(block.cluster[rows])) for rows in _groups(responses, block))
-        if clusters < _ROWS_PER_FEATURE * (1 + 4 * len(shared)):
+        clusters = min(len(np.unique(block.cluster[rows])) for rows in groups_of(responses, block))
+        if clusters < ROWS_PER_FEATURE * (1 + 4 * len(shared)):
             return [name for name in sample.informative if name not in shared]
     return list(sample.informative)
 
 
-def _groups(responses: Sequence[Response], block: Block) -> Iterator[Mask]:
+def groups_of(responses: Sequence[Response], block: Block) -> Iterator[Mask]:
     """Each response's rows, class by class if it has classes: the smallest limits the model."""
     for response in responses:
         rows = np.ones(len(block), bool) if response.rows is None else response.rows(block)
