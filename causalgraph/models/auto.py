@@ -12,15 +12,14 @@ import numpy as np
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.models.basis import Basis, Learned
-from causalgraph.models.factors import Products, calendar_of, gaps_of, variables_of
+from causalgraph.models.factors import Products, Variable, calendar_of, gaps_of, variables_of
 from causalgraph.models.families import Family, Logistic, classes
 from causalgraph.models.fitted import Fitted, Response, Rows
 from causalgraph.models.glm import Glm
-from causalgraph.models.model import Frozen, Model, steadying
+from causalgraph.models.model import Frozen, Model
 from causalgraph.models.newton import PSEUDO_ROWS, REFIT_TOLERANCE, fit_glms
 from causalgraph.models.search import Selection, one_against_rest, search
 from causalgraph.models.spline import ROWS_PER_FEATURE, groups_of, main_effects
-from causalgraph.models.terms import Feature, features_of
 
 # Weak bends, and weak differences between the arms' slopes, add up to a bias that no search finds
 # term by term. So up to this many of each are always fitted, where the rows can afford them and
@@ -65,44 +64,59 @@ class Auto(Model):
         variables = [*variables_of(sample, block, sample.informative), *gaps_of(sample, block)]
         most = _MOST_UNTESTED * (pilot.n == sample.n)
         base = _with_ridge(main_effects(sample, responses, None, most), pilot, responses)
-        slopes = _slopes_by_arm(pilot, responses, most)
-        base = base.plus(slopes)
+        base = replace(base, learned=_slopes_by_arm(variables, responses, pilot, most))
         chosen = search(pilot, base, responses, variables, calendar_of(sample))
         basis = _by_arm(chosen, base, sample, block)
         if self._score is not None:
-            basis = replace(
-                basis, learned=(*basis.learned, _score_terms(self._score, sample, not slopes))
-            )
-        # Chosen terms often set one class apart. Without any, a table's cells stay exact.
-        pseudo_rows = PSEUDO_ROWS if chosen.products or chosen.categories else steadying(sample)
-        fit = partial(fit_glms, pseudo_rows=pseudo_rows, corrects=True)
-        starts, is_new = chosen.starts(basis), basis.width > base.width
-        if (
-            pilot.n < sample.n
-            and isinstance(responses[0].family, Logistic)
-            and (is_new or not starts)
-        ):
-            drafts = fit(pilot, basis, responses, starts, tolerance=REFIT_TOLERANCE)
-            starts = [each.coef for each in drafts]
-        fits = fit(sample, basis, responses, starts)
+            score = _score_terms(self._score, sample, by_arm=not base.learned)
+            basis = replace(basis, learned=(*basis.learned, score))
+        fits = _fit(sample, basis, responses, chosen)
         refit = Frozen(self, basis, sample.covariates, tuple(fits))
         return [replace(each, refit=refit) for each in fits]
 
 
-def _slopes_by_arm(pilot: Sample, responses: Sequence[Response], most: int) -> list[Feature]:
-    """Each covariate's product with the arm, if the arm is a covariate and can afford them."""
-    treatment, block, arms = pilot.treatment, pilot.whole("Auto"), len(pilot.arms)
-    if not (arms and treatment in pilot.informative):
-        return []
-    names = [name for name in pilot.informative if name != treatment and name not in pilot.twins]
-    count = sum(len(pilot.levels.get(name, "01")) - 1 for name in names)
-    groups = groups_of(responses, block)
-    least = min(
-        np.bincount(block.columns[treatment][rows], minlength=arms).min() for rows in groups
+def _fit(
+    sample: Sample, basis: Basis, responses: Sequence[Response], chosen: Selection
+) -> list[Glm]:
+    """The fit on all rows: by maximum likelihood, unless some terms can set a class apart."""
+    fit, pilot = partial(fit_glms, basis=basis, responses=responses, corrects=True), sample.pilot
+    starts, is_plain = chosen.starts(basis), not (chosen.products or chosen.categories)
+    if pilot.n == sample.n and is_plain:
+        fits = fit(sample, starts=starts)
+        if not any(each.is_separated for each in fits):
+            return fits
+    elif pilot.n < sample.n and isinstance(responses[0].family, Logistic):
+        drafts = fit(pilot, starts=starts, pseudo_rows=PSEUDO_ROWS, tolerance=REFIT_TOLERANCE)
+        starts = [each.coef for each in drafts]
+    return fit(sample, starts=starts, pseudo_rows=PSEUDO_ROWS)
+
+
+def _slopes_by_arm(
+    variables: Sequence[Variable], responses: Sequence[Response], pilot: Sample, most: int
+) -> tuple[Learned, ...]:
+    """Each covariate's product with the arm, if the arm is a covariate and can afford them.
+
+    A number enters by its normal score, so that a far value is not extrapolated to.
+    """
+    treatment, block, arms = pilot.treatment, pilot.whole("Auto"), np.arange(len(pilot.arms))
+    others = {at: each for at, each in enumerate(variables) if not each.is_arm}
+    if len(others) in (0, len(variables)):
+        return ()
+    count = sum(len(each.labels or "01") - 1 for each in others.values())
+    sizes = (
+        np.bincount(block.t[rows], minlength=len(arms)) for rows in groups_of(responses, block)
     )
-    if count * (arms - 1) > most or least < ROWS_PER_FEATURE * count:
-        return []
-    return [each for name in names for each in features_of(tuple(sorted([name, treatment])), pilot)]
+    if count * (len(arms) - 1) > most or min(map(min, sizes)) < ROWS_PER_FEATURE * count:
+        return ()
+    factors = [(factor,) for at, each in others.items() for factor in each.bounded(at)]
+    products, shown = Products(variables, factors), arms[1:] if len(arms) == 2 else arms
+
+    def values(block: Block) -> Floats:
+        contrasts = (block.columns[treatment] == shown[:, None, None]) - 1 / len(arms)
+        return (products(block) * contrasts).reshape(-1, len(block))  # type: ignore[no-any-return]
+
+    names = tuple(f"{name}*{treatment}({pilot.arms[a]})" for a in shown for name in products.names)
+    return (Learned(names, values),)
 
 
 def _with_ridge(base: Basis, pilot: Sample, responses: Sequence[Response]) -> Basis:
@@ -167,7 +181,7 @@ def _by_arm(chosen: Selection, base: Basis, sample: Sample, block: Block) -> Bas
     return replace(basis, learned=(*basis.learned, Learned(labels, copies)))
 
 
-def _score_terms(score: Fitted, sample: Sample, by_arm: bool) -> Learned:
+def _score_terms(score: Fitted, sample: Sample, *, by_arm: bool) -> Learned:
     """The propensity score as terms, with a slope `by_arm` if the arm is a covariate.
 
     The treatment less its score is uncorrelated with every function of the covariates, so a term

@@ -95,6 +95,14 @@ class Variable:
     def is_category(self) -> bool:
         return self.shapes == (Shape.LEVEL,)
 
+    def bounded(self, place: int) -> list[Factor]:
+        """The simplest factors that no far value can sway, for the variable at this place."""
+        if self.is_category:
+            return [Factor(place, Shape.LEVEL, code) for code in range(len(self.labels))]
+        if Shape.SCORE in self.shapes:
+            return [Factor(place, Shape.SCORE)]
+        return [Factor(place, Shape.STEP, cut) for cut in self.cuts]
+
     def values(self, block: Block) -> Array:
         """The codes, or the standardised numbers."""
         values = self.read(block)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -58,11 +59,11 @@ class Residuals:
         if (leverage := pull * values / size).max() > 0.9:
             return np.inf
         left = (self.residual - pull * (values @ self.residual) / size) * values / (1 - leverage)
-        modelled = values**2 @ self.variance
-        variance = max(left @ left, modelled)
+        modelled = float(values**2 @ self.variance)
+        variance = max(float(left @ left), modelled)
         if self.cluster is not None:
             sums = np.bincount(self.cluster, values * np.sqrt(self.variance))
-            variance += self.correlation * max(sums @ sums - modelled, 0)
+            variance += self.correlation * max(float(sums @ sums) - modelled, 0)
         return max(float(variance / size / self.dispersion), 1)
 
     def between(self, codes: Ints, by_cluster: bool) -> float:
@@ -108,7 +109,7 @@ class Screen:
             np.array(np.array(codes).T + offsets[:-1], int, order="C").ravel(),
             len(values[0]),
         )
-        self._bins = sparse.csc_array(  # bins by rows
+        self._bins: Any = sparse.csc_array(  # bins by rows
             (np.ones(len(bins)), bins, np.arange(rows + 1) * len(codes)), shape=(offsets[-1], rows)
         )
 
