@@ -63,10 +63,10 @@ class Auto(Model):
         block = pilot.whole("Auto")
         variables = [*variables_of(sample, block, sample.informative), *gaps_of(sample, block)]
         most = _MOST_UNTESTED * (pilot.n == sample.n)
-        base = _with_ridge(main_effects(sample, responses, None, most), pilot, responses)
-        base = replace(base, learned=_slopes_by_arm(variables, responses, pilot, most))
-        chosen = search(pilot, base, responses, variables, calendar_of(sample))
-        basis = _by_arm(chosen, base, sample, block)
+        bent = _with_ridge(main_effects(sample, responses, None, most), pilot, responses)
+        chosen = search(pilot, replace(bent, knots={}), responses, variables, calendar_of(sample))
+        base = replace(bent, learned=_slopes_by_arm(variables, responses, pilot, most))
+        basis = replace(_by_arm(chosen, base, sample, block), searched=len(chosen.products))
         if self._score is not None:
             score = _score_terms(self._score, sample, by_arm=not base.learned)
             basis = replace(basis, learned=(*basis.learned, score))

@@ -46,6 +46,7 @@ class Basis:
     learned: tuple[Learned, ...] = ()
     coders: Mapping[str, Callable[[Block], Ints]] = field(default_factory=dict)  # of some `wide`
     ridge: Mapping[str, float] = field(default_factory=dict)  # the penalty on a main effect
+    searched: int = 0  # how many of the terms a search chose on the same rows
     twins: Mapping[str, tuple[str, float]] = field(default_factory=dict)  # see `untangled`
 
     @staticmethod

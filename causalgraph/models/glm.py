@@ -22,6 +22,7 @@ Moments = tuple[float, Floats, Floats | None]
 
 _ROWS_PER_FEATURE_WITHOUT_LEVERAGE = 200
 _MOST_LEVERAGE = 0.8
+_SEARCH_DF = 3  # that choosing a term uses, besides fitting it (Friedman 1991)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,9 +112,10 @@ class Glm(Fitted):
         """How far a unit residual in a row moves that row's own predictors."""
         design, width = self.basis.design(block), self.basis.width
         places = [slice(at, at + width) for at in range(0, len(self.inverse), width)]
+        factor = 1 + _SEARCH_DF * self.basis.searched / max(self.rank, 1)
         return block.remembered(
             (self, "reach"),
-            lambda: np.array([design.quadratic(self.inverse[p, p]) for p in places]),
+            lambda: factor * np.array([design.quadratic(self.inverse[p, p]) for p in places]),
         )
 
     def residual(self, block: Block) -> Floats:

@@ -49,11 +49,12 @@ class Residuals:
         dispersion = variance.sum() / curvature.sum()
         return Residuals(residual, curvature, variance, dispersion, cluster, correlation, is_exact)
 
-    def design_effect(self, values: Floats) -> float:
-        """How many times the variance of a candidate's score exceeds the model's, at least 1.
+    def bar(self, values: Floats, cost: float, *, is_extrapolated: bool) -> float:
+        """The gain that a candidate must pass: its cost, raised where its test is too eager.
 
-        It is the HC3 variance of the candidate's coefficient, so that a few outlying rows cannot
-        pass for a pattern, and Moulton's (1990) factor for clusters.
+        The test takes the HC3 variance, so that a few outlying rows cannot pass for a pattern, and
+        Moulton's (1990) factor for clusters. A term that `is_extrapolated` to another arm must
+        also pass Student's t on the rows that carry it.
         """
         size = (pull := values * self.curvature) @ values
         if (leverage := pull * values / size).max() > 0.9:
@@ -64,7 +65,8 @@ class Residuals:
         if self.cluster is not None:
             sums = np.bincount(self.cluster, values * np.sqrt(self.variance))
             variance += self.correlation * max(float(sums @ sums) - modelled, 0)
-        return max(float(variance / size / self.dispersion), 1)
+        student = 1 + is_extrapolated * (cost + 1) / 2 * (leverage @ leverage)  # Fisher's series
+        return float(cost * student * max(variance / size / self.dispersion, 1))
 
     def between(self, codes: Ints, by_cluster: bool) -> float:
         """The chi-squared statistic of the residuals' sums within codes."""

@@ -264,16 +264,17 @@ class _Search:
         score = values @ residuals.residual
         rooted = np.multiply(values, np.sqrt(residuals.curvature), out=weighted)
         left, total = rooted @ rooted.T, 0.0
-        excess = np.zeros(len(names))  # worked out only for a candidate that is about to win
+        bars = np.zeros(len(names))  # worked out only for a candidate that is about to win
         while room > 0:
             is_new = is_apt & (np.diag(left) > 1e-7 * own)
             gain = is_new * score**2 / np.where(is_new, np.diag(left), 1) / residuals.dispersion
-            net = np.where(gain > costs * np.maximum(excess, 1), gain - costs, 0)
+            net = np.where(gain > np.maximum(costs, bars), gain - costs, 0)
             if not net.any():
                 break
             best = int(np.argmax(net >= net.max() * (1 - 1e-7)))  # the first of any that tie
-            if not excess[best]:
-                excess[best] = residuals.design_effect(values[best])
+            if not bars[best]:
+                has_arm = self.without_arm(names[best]) != names[best]
+                bars[best] = residuals.bar(values[best], costs[best], is_extrapolated=has_arm)
                 continue
             room -= 1
             for product in (names[best], self.without_arm(names[best])):
