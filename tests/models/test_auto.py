@@ -123,9 +123,12 @@ def test_straight_data_get_few_terms():
 
 
 def test_outlying_outcomes_are_no_pattern():
-    rng = np.random.default_rng(0)
-    data = simulated(3000, 0)[["a", "b", "c", "t"]].assign(y=rng.standard_t(1.5, 3000))
-    assert estimate(data).models["terms"].iloc[-1].count("*") <= 4
+    counts = []
+    for seed in range(8):
+        y = np.random.default_rng(seed).standard_t(1.5, 3000)
+        effect = estimate(simulated(3000, seed + 100)[["a", "b", "c", "t"]].assign(y=y))
+        counts.append(effect.fit.nuisance["outcome"][0].frozen().basis.searched)
+    assert np.mean(counts) < 2
 
 
 def test_a_clusters_own_number_does_not_tell_the_clusters_apart():

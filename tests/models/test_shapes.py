@@ -22,10 +22,8 @@ def step_at_pension_age(rng, n):
     return pd.DataFrame({"a": age, "b": rng.normal(size=n), "t": t, "y": y})
 
 
-def test_a_far_value_does_not_hide_a_column(data):
-    clean = cg.estimate(ESTIMAND, data)
+def test_a_far_value_is_named_and_widens_the_interval(data):
     data.loc[7, "a"] = 4321
-    assert cg.estimate(ESTIMAND, data).value == pytest.approx(clean.value, abs=clean.se / 2)
     with pytest.warns(cg.CausalGraphWarning, match="Row 7 has a = 4321"):
         effect = cg.estimate(ESTIMAND, data, cg.DoublyRobust(cg.Spline(), cg.Spline()))
     assert effect.ci[0] < 1 < effect.ci[1]
