@@ -215,31 +215,26 @@ class ArmFit(AdjustedFit):
         bias = abs(usual.value - value) / usual.se
         shown = number(np.exp(value) if options.is_ratio else value)
         found = (
-            f"Confounding bends where this method is straight: with a flexible outcome model the "
+            "This method leaves some confounding: with a flexible model of the outcome, the "
             f"estimate would be {shown}, {bias:.1f} standard errors away"
         )
-        gross = (Caveat(advised(found, ". DoublyRobust removes such bias."), "bias"),) * (
-            bias > _GROSS_BIAS
-        )
+        note = f"{found}, and the interval is that estimate's."
+        if bias > _GROSS_BIAS:
+            caveat = Caveat(advised(found, ". DoublyRobust removes such bias."), "bias")
+            usual = replace(usual, caveats=(*usual.caveats, caveat))
+            note = "The interval is that of the bias-corrected estimate."
         if self.is_restricted or bias <= _HARMLESS_BIAS:
-            return replace(usual, caveats=usual.caveats + gross)
+            return usual
         debiased = replace(self, **{name: getattr(debiased, name) for name in _ESTIMATE})
         covariance = debiased.covariance(gradient)
         corrected = wald(value, covariance.se[0], options.level, covariance.df[0])
         corrected = debiased._for_few_events(corrected, covariance, options)
         ci = min(corrected.ci[0], usual.value), max(corrected.ci[1], usual.value)
-        null_inside = 1 - options.level if ci[0] <= 0 <= ci[1] else 0
-        corrected = replace(corrected, ci=ci, p_value=max(corrected.p_value, null_inside * 1.001))
-        note = (
-            "The interval is that of the bias-corrected estimate."
-            if gross
-            else f"{found}, and the interval is that estimate's."
-        )
-        return replace(
-            usual.bounded_by(corrected, "bias-corrected"),
-            notes=(note,),
-            caveats=usual.caveats + gross,
-        )
+        if ci[0] <= 0 <= ci[1]:  # which it may do only since it reaches to the estimate
+            corrected = replace(
+                corrected, p_value=max(corrected.p_value, 1.001 * (1 - options.level))
+            )
+        return replace(usual.bounded_by(replace(corrected, ci=ci), "bias-corrected"), notes=(note,))
 
     def _dominated(self, covariance: Covariance) -> tuple[Caveat, ...]:
         shares = covariance.heaviest[:2]

@@ -109,7 +109,7 @@ def test_row_order_does_not_matter_among_rows_that_differ_only_in_weight_or_clus
 
 def test_entropy_balancing_owns_up_to_a_bend_that_it_misses():
     data = step_at_pension_age(np.random.default_rng(0), 3000)
-    with pytest.warns(cg.CausalGraphWarning, match="Confounding bends"):
+    with pytest.warns(cg.CausalGraphWarning, match="leaves some confounding"):
         effect = cg.estimate(ESTIMAND, data, "entropy_balancing")
     given = cg.estimate(ESTIMAND, data, cg.EntropyBalancing(["a", "b"]))
     assert (effect.value, effect.se) == (given.value, given.se)
