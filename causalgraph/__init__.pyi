@@ -23,6 +23,7 @@ from .estimators.effect import compare as compare
 from .estimators.entropy import EntropyBalancing as EntropyBalancing
 from .estimators.estimate import estimate as estimate
 from .estimators.matching import Matching as Matching
+from .estimators.pooling import pool as pool
 from .estimators.propensity import propensity as propensity
 from .estimators.regression import Regression as Regression
 from .estimators.stratification import Stratification as Stratification

@@ -202,7 +202,8 @@ def identify(as_json: bool, **options: Any) -> None:
     callback=_criteria,
     help="Eligible rows, such as sex=female or 'age>=40'. Repeatable.",
 )
-@click.option("--missing", type=click.Choice(["error", "drop", "weight"]))
+@click.option("--missing", type=click.Choice(["error", "drop", "weight", "impute"]))
+@click.option("--imputations", type=int, help="With --missing impute. Default: 20.")
 @click.option("--weights", metavar="COLUMN", help="Sampling weights.")
 @click.option("--cluster", multiple=True, metavar="COLUMN", help="Cluster labels. Up to twice.")
 @click.option("--survey-strata", metavar="COLUMN", help="Strata, in which clusters are nested.")

@@ -43,6 +43,8 @@ class DataError(CausalGraphError):
     causalgraph.errors.DataError: The data have no column 'y'...
     """
 
+    blank: tuple[str, ...] = ()  # the columns with missing values, if those are the cause
+
 
 class OverlapError(CausalGraphError):
     """The groups differ too much to be compared for this target.

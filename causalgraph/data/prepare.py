@@ -210,7 +210,7 @@ def prepare(
         means[outcome] = 0.0  # a centre need only be near the values, which are now 0 and 1
     named = Roles(treatment or "", outcome or "")
     mean_weight = means[reading.weights] if reading.weights else 1.0
-    is_divided = isinstance(source, Subgroup) or reading.groupings
+    is_divided = isinstance(source, Subgroup) or reading.where or reading.groupings
     has_design = reading.survey_strata or (is_divided and len(reading.clusters) == 1)
     design = source.design(reading.survey_strata, reading.cluster) if has_design else None
     encode = _Encoder(read, reading, named, codes, in_days, mean_weight, table.is_shared, design)
@@ -281,7 +281,10 @@ def _way_out(tallies: Mapping[str, Tally], outcome: str | None) -> str:
             "Pass missing='drop' to use the complete rows, or missing='weight' to let them stand "
             "for the rows like them."
         )
-    return "Fill them in, or pass missing='drop' to use the complete rows."
+    return (
+        "Fill them in, say what a blank stands for with fill=, or pass missing='drop' to use the "
+        "complete rows."
+    )
 
 
 def _levels(name: str, tallies: Mapping[str, Tally], n: int, reading: Reading) -> tuple[Any, ...]:

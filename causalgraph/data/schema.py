@@ -266,7 +266,9 @@ def refuse_gaps(tallies: Mapping[str, Tally], allowed: Collection[str], way_out:
             raise DataError(f"The values of {name!r} are too far from 1 in size. Change its units.")
     gaps = [f"{n} ({t.missing:,})" for n, t in tallies.items() if t.missing and n not in allowed]
     if gaps:
-        raise DataError(f"There are missing values in {listing(gaps, 20)}. {way_out}")
+        error = DataError(f"There are missing values in {listing(gaps, 20)}. {way_out}")
+        error.blank = tuple(name for name, tally in tallies.items() if tally.missing)
+        raise error
 
 
 def in_order(levels: Collection[Any]) -> tuple[Any, ...]:

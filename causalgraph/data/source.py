@@ -64,6 +64,7 @@ class Subgroup:
     column: str
     keep: Callable[[pd.DataFrame], Mask]
     words: str = ""  # of an eligibility criterion, such as "age is at least 40"
+    level: Any = None  # of a subgroup of `by`
 
     @cached_property
     def counts(self) -> tuple[int, int, int]:
@@ -100,10 +101,48 @@ class Subgroup:
         return self.source.design(strata, cluster)
 
 
+@dataclass(frozen=True, eq=False)
+class Completed:
+    """A source in memory with some columns replaced: one imputation of their blanks."""
+
+    source: Source
+    columns: Mapping[str, pd.Series[Any]]
+    blanks: tuple[str, ...] = ()  # in words, such as "income (62 blanks)"
+
+    def table(
+        self, columns: Names, optional: Names = (), identifiers: Names = (), local: Names = ()
+    ) -> Table:
+        table = self.source.table(columns, optional, identifiers, local)
+        assert table.frame is not None
+        values = {name: self.columns.get(name, table.frame[name]) for name in table.columns}
+        return replace(table, frame=pd.DataFrame(values, copy=False))
+
+    def narrowed(self, columns: Names) -> Source:
+        return replace(self, source=self.source.narrowed(columns))
+
+    def with_rows(self, frame: pd.DataFrame) -> Source:
+        return self.source.with_rows(frame)
+
+    def design(self, strata: str | None, cluster: str | None) -> SamplingDesign:
+        return self.source.design(strata, cluster)
+
+
+def everyone(source: Source) -> Source:
+    """The source before any rows were chosen from it."""
+    return everyone(source.source) if isinstance(source, Subgroup) else source
+
+
+def as_given(source: Source) -> Source:
+    """The source with its blanks, as it was before any imputation."""
+    if isinstance(source, Subgroup) and (inner := as_given(source.source)) is not source.source:
+        return replace(source, source=inner)
+    return source.source if isinstance(source, Completed) else source
+
+
 def criteria_of(source: Source) -> list[Subgroup]:
     """The eligibility criteria that a source applies, in their order."""
     if not isinstance(source, Subgroup):
-        return []
+        return criteria_of(source.source) if isinstance(source, Completed) else []
     return criteria_of(source.source) + [source] * bool(source.words)
 
 

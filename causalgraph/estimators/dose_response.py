@@ -165,7 +165,7 @@ def dose_response(
     if not isinstance(chosen, AdjustingMethod) or chosen.default_target() != "ate":
         raise MethodError(f"{chosen!r} gives no means for everyone. Use DoublyRobust.")
     request = Request(estimand, options.open(data), chosen, options)
-    require_baseline(request)
+    require_baseline(request.estimand, request.options)
     named = _named(at)
     sample = _rows(request, chosen, named)
     task = Task(TARGETS["ate"], seed)

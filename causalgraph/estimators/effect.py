@@ -68,6 +68,7 @@ class Effect(Printable, Result):
     groups: Mapping[Any, Effect] = field(default_factory=FrozenDict)
     # For each column of `by`, that of the test that its groups' effects are equal.
     groups_p_values: Mapping[str, float] = field(default_factory=FrozenDict)
+    imputed: tuple[Effect, ...] = ()  # if it is pooled, the effect in each completed data set
 
     if TYPE_CHECKING:  # what the effects of particular designs add, for editors and type checkers
 
@@ -171,6 +172,16 @@ class Effect(Printable, Result):
     def n_dropped(self) -> int:
         """The number of rows left out, for any of the reasons in `flow`."""
         return self.fit.n_dropped + not_eligible(self.request)
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """What must be true for the estimate to be the effect, a sentence each."""
+        at_random = (
+            "Missing at random: among rows alike in all that was recorded, whether a value is "
+            "missing says nothing more about it."
+        )
+        has_blanks = bool(self.imputed or self.fit.sample.has_gaps)
+        return *self.estimand.assumptions, *[at_random] * has_blanks
 
     @property
     def flow(self) -> pd.DataFrame:
@@ -356,6 +367,9 @@ class Effect(Printable, Result):
         names += ["df", "interval", "population", "comparison", "method"]
         found = {name: getattr(self, name) for name in names} | self.details()
         found |= {"flow": self.flow["rows"].to_dict(), "clusters": self.clusters}
+        if self.imputed:
+            found["imputed"] = [{"value": each.value, "se": each.se} for each in self.imputed]
+            found["assumptions"] = self.assumptions
         found |= remarks(self.request, self.notes, self.caveats)
         if self.groups:
             is_one = isinstance(self.request.options.by, str)

@@ -22,9 +22,11 @@ from causalgraph.errors import (
 )
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.fit import Fit
-from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.imputation import completed, offering_imputation, reusable
+from causalgraph.estimators.method import Analysis, Method, Request
 from causalgraph.estimators.methods import MethodName, analysis_for, method_for
 from causalgraph.estimators.options import Missing, Options, Scale, TargetName
+from causalgraph.estimators.pooling import pooled
 from causalgraph.estimators.subgroups import Grouping, among_eligible, require_baseline
 from causalgraph.identification import Question
 from causalgraph.inference.intervals import wald
@@ -49,6 +51,7 @@ def estimate(
     fill: Mapping[str, Any] | None = None,
     where: Mapping[str, Any] | None = None,
     missing: Missing = "error",
+    imputations: int = 20,
     weights: str | None = None,
     cluster: str | Sequence[str] | None = None,
     survey_strata: str | None = None,
@@ -67,7 +70,8 @@ def estimate(
     and `control` name the levels compared, and `event` the level of the outcome that counts.
     `categorical` lists the number columns that are codes, and `amounts` those whose every number
     is real. `missing_codes` gives each column's codes for a missing value, and `missing` is
-    "error", "drop" or "weight". `weights`, `cluster` and `by` name columns of sampling weights,
+    "error", "drop", "weight" (for a missing outcome) or "impute" (covariates, `imputations` times).
+    `weights`, `cluster` and `by` name columns of sampling weights,
     cluster labels and subgroups; `cluster` may list two, for two-way clustering, and `by` several,
     each taken in turn. `survey_strata` names a survey's strata, in which clusters are nested.
     `fill` says what a blank in a column stands for. `where` gives the eligible rows: for each
@@ -96,19 +100,34 @@ def estimate(
     options = Options.of(keywords | {"target": _target(chosen, target)})
     request = Request(estimand, options.open(data), chosen, options)
     _require_labelled(request)
-    effect = answer(request)
+    with offering_imputation(request):
+        effect = answer(request)
     warn_of(effect.caveats)
     return effect
 
 
 def answer(request: Request) -> Effect:
     """The steps of every estimate. A check that asks again comes in here, and is not warned."""
-    require_baseline(request)
+    require_baseline(request.estimand, request.options)
+    if request.options.missing != "impute":
+        return _answer(request, analysis_for(request))
+    effects: list[Effect] = []
+    analysis = None
+    for each in progress(completed(request), "Imputations", request.options.imputations):
+        effects.append(effect := _answer(each, analysis or analysis_for(each)))
+        analysis = analysis or reusable(each, effect.fit)
+        effect.fit.sample.sum(lambda block: block.memo.clear() or 0)  # or all would stay in memory
+    if len(effects) > 1:
+        return pooled(effects)
+    return effects[0]
+
+
+def _answer(request: Request, analysis: Analysis) -> Effect:
+    """The effect and its groups, on data whose blanks need no imputing."""
     groupings = [Grouping.of(request, column) for column in request.options.groupings]
     if request.estimand.strategy in ("panel", "discontinuity", "network"):
         _refuse_two_way(request)
         _refuse_strata(request)
-    analysis = analysis_for(request)
     sample = analysis.prepare(request)
     fit = analysis.fit(sample, request)
     effect = conclude(request, among_eligible(fit, request))

@@ -17,7 +17,9 @@ from causalgraph.errors import DataError, MethodError, require_choice, require_w
 
 TargetName = Literal["ate", "att", "atc", "ato", "weighted", "late", "local"]
 Scale = Literal["difference", "ratio", "odds_ratio", "rmst", "hazard_ratio"]
-Missing = Literal["error", "drop", "weight"]
+Missing = Literal["error", "drop", "weight", "impute"]
+
+MOST_IMPUTATIONS = 1000
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,16 @@ class Options(Reading):
     duration: str | None = None
     horizon: float | timedelta | None = None
     censored: Any = None
+    imputations: int = 20
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("scale", self.scale, get_args(Scale))
         require_choice("missing", self.missing, get_args(Missing))
         require_whole("seed", self.seed, 0)
+        require_whole("imputations", self.imputations, 2)
+        if self.imputations > MOST_IMPUTATIONS:
+            raise MethodError(f"imputations can be at most {MOST_IMPUTATIONS:,}.")
         if not (isinstance(self.level, Real) and 0 < self.level < 1):
             raise MethodError(f"level must lie between 0 and 1, as 0.95 does, not {self.level!r}.")
         if isinstance(self.by, list | tuple) and all(isinstance(each, str) for each in self.by):

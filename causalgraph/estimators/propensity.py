@@ -21,6 +21,7 @@ from causalgraph.display.text import Printable, number
 from causalgraph.errors import MethodError, warn_of
 from causalgraph.estimators.options import Missing, Options
 from causalgraph.estimators.scores import Task, fit_score
+from causalgraph.estimators.subgroups import require_baseline
 from causalgraph.identification import Estimand
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
@@ -164,6 +165,12 @@ def propensity(
     options = Options.of(locals())
     if not isinstance(estimand, Estimand) or estimand.strategy != "backdoor":
         raise MethodError("A propensity score needs a backdoor estimand, as identify returns.")
+    if missing == "impute":
+        raise MethodError(
+            "missing='impute' needs the outcome, which propensity never reads. Pass it to "
+            "cg.estimate: each effect in the result's .imputed then has its own .propensity."
+        )
+    require_baseline(estimand, options)
     require_model(model, "propensity")
     known = [model] if isinstance(model, str) else []
     source = options.open(data)

@@ -17,6 +17,7 @@ from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.method import Request
 from causalgraph.estimators.methods import analysis_for
+from causalgraph.estimators.options import Options
 from causalgraph.identification import Estimand, adjustment_problem
 from causalgraph.inference.intervals import WALD, equality_p_value, quantile
 from causalgraph.values import FrozenDict
@@ -65,7 +66,7 @@ class Grouping:
         def keep(frame: pd.DataFrame) -> Mask:
             return Cells(frame[column]).mapped({level: True}, False)
 
-        subgroup = Subgroup(request.source, column, keep)
+        subgroup = Subgroup(request.source, column, keep, level=level)
         request = replace(request.with_options(by=None), subgroup=subgroup)
         size = int(np.count_nonzero(codes == code))
         fit = whole.within(lambda block: codes[block.row] == code, size, request.options)
@@ -157,11 +158,11 @@ def _equality(effects: list[Effect]) -> float:
     return equality_p_value(values, np.array(errors), df, shared, strata)
 
 
-def require_baseline(request: Request) -> None:
+def require_baseline(estimand: Any, options: Options) -> None:
     """Raise if choosing rows by the columns of `where` or `by` would bias the effect."""
-    estimand = getattr(request.estimand, "estimand", request.estimand)  # a network's, of one unit
-    chosen = list(request.options.where or ())
-    roles = {*np.atleast_1d(estimand.treatment), estimand.outcome}
+    estimand = getattr(estimand, "estimand", estimand)  # a network's, of one unit
+    chosen = list(options.where or ())
+    roles = {*getattr(estimand, "treatments", [estimand.treatment]), estimand.outcome}
 
     def problem(columns: list[str]) -> str | None:
         is_graphical = columns and isinstance(estimand, Estimand)
@@ -177,7 +178,7 @@ def require_baseline(request: Request) -> None:
             f"where= would bias the effect: {why} Choose rows by something that was fixed before "
             "the treatment."
         )
-    for column in request.options.groupings:
+    for column in options.groupings:
         if column in roles:
             raise MethodError(
                 f"by={column!r} is the treatment or the outcome. Name another column."

@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
+from causalgraph.data import source as sources
 from causalgraph.data.block import Array, Block, Floats, Ints
 from causalgraph.data.edges import positions, read_units
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
-from causalgraph.data.source import Source, Subgroup
+from causalgraph.data.source import Source
 from causalgraph.diagnostics.targets import TARGETS, chances
 from causalgraph.errors import MethodError
 from causalgraph.estimators.method import Request
@@ -100,7 +101,7 @@ _CACHE: WeakKeyDictionary[Source, tuple[object, Neighbours]] = WeakKeyDictionary
 
 def neighbours_of(request: Request, network: Any, model: AnyModel) -> Neighbours:
     """The neighbours of the request's rows, even those that are dropped or outside a subgroup."""
-    source, options = _everyone(request.source), replace(request.options, by=None)
+    source, options = sources.everyone(request.source), replace(request.options, by=None)
     asked, found = _CACHE.get(source, (None, None))
     if found is None or asked != (network, model, options):
         found = _read(source, options, network, model)
@@ -141,10 +142,6 @@ def _read(source: Source, options: Options, network: Any, model: AnyModel) -> Ne
     scores[described.gather(lambda b: b.row)] = described.gather(lambda b: chances(score, b)[1])
     scores = scores.clip(_SURE, 1 - _SURE)
     return Neighbours(units, ties, everyone, summaries, treated, unknown, scores)
-
-
-def _everyone(source: Source) -> Source:
-    return _everyone(source.source) if isinstance(source, Subgroup) else source
 
 
 def _with_columns(sample: Sample, columns: Columns, places: Ints, flexible: bool) -> Sample:

@@ -13,6 +13,8 @@ from causalgraph.data.block import Array, Block, Floats, Ints, Mask, Roles
 from causalgraph.data.panel import changing, placed, require_fixed
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
+from causalgraph.data.source import everyone
+from causalgraph.data.strata import STRATUM
 from causalgraph.designs.pathways.plans import Decision, PlanEffect, PlanFit, fit_plans
 from causalgraph.designs.pathways.rules import Pair, Treatment, decoded, in_words, read_plans
 from causalgraph.designs.pathways.weights import models_of
@@ -86,6 +88,7 @@ class LongitudinalAnalysis:
 
         # The outcome may be blank in any row, and the other columns only after the last step.
         alone = replace(options, missing="weight", weights=None, cluster=None, second_cluster=None)
+        alone = replace(alone, survey_strata=None)
         outcomes = prepare(request.source.with_rows(frame), alone, None, outcome, ())
         y, has_y = (
             np.append(each, 0)[row] for each in outcomes.gather(lambda b: np.array([b.y, b.r]))
@@ -168,13 +171,22 @@ class LongitudinalAnalysis:
 def _read(request: Request) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index[Any], set[str]]:
     """The frame, its grid with the periods and units, and the columns that no unit changes."""
     design, options = request.estimand, request.options
-    fixed = [name for name in (options.weights, *options.clusters, options.by) if name]
+    fixed = [
+        name for name in (options.weights, *options.design_columns, *options.groupings) if name
+    ]
     names = list(dict.fromkeys([*design.columns, *fixed, *options.categorical]))
-    table = request.source.table(names, identifiers=[design.unit, *options.clusters])
+    table = request.source.table(names, identifiers=[design.unit, *options.design_columns])
     frame, places, periods, units, _ = placed(
         table.whole("A longitudinal design"), design.unit, design.period, options.missing == "drop"
     )
     row, who = _grid(places, periods, units), places % len(units)
+    # Rows chosen by what changes would pass for dropout, and might be chosen by the treatment.
+    for name in options.where or ():
+        if name != design.period:
+            whole = everyone(request.source).table([design.unit, name], identifiers=[design.unit])
+            labelled = whole.whole("A longitudinal design").dropna(subset=design.unit)
+            codes, labels = pd.factorize(labelled[design.unit])
+            require_fixed(labelled[name], codes, pd.Index(labels, name=design.unit))
     for name in fixed:
         require_fixed(frame[name], who, units)
     constant = {n for n in [*design.covariates, design.outcome] if not changing(frame[n], who).size}
@@ -184,7 +196,8 @@ def _read(request: Request) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index
 def _units(long: Sample, first: Block, outcomes: Sample, y: Floats, has_y: Floats) -> Sample:
     """One row for each unit: the weight and clusters of its `first` row, and its last outcome."""
     name, order = outcomes.outcome, np.arange(len(first))
-    columns = {key: first.columns[key] for key in filter(None, [long.second_cluster])} | {name: y}
+    labels = {long.second_cluster, STRATUM} & first.columns.keys()
+    columns = {key: first.columns[key] for key in labels} | {name: y}
     cluster = first.cluster if long.is_clustered else order
     block = Block(columns, first.w / first.w.mean(), has_y, cluster, order, Roles("", name))
     return replace(

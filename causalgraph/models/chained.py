@@ -1,0 +1,329 @@
+"""Imputation by chained equations that are compatible with a model of the outcome.
+
+A regression of a covariate on the outcome cannot hold when the outcome bends in that covariate.
+So each blank is drawn as Bartlett and others (2015) propose: candidates come from a model of the
+covariate given the others, and one is chosen by how likely it makes the row's own outcome. Numbers
+get their candidates by predictive mean matching, so only observed values are ever drawn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from causalgraph.data.block import Array, Floats, Ints
+
+MOST_CATEGORIES = 50
+_CANDIDATES = 8  # for each blank and sweep, besides its present value
+_KNOTS = (0.05, 0.275, 0.5, 0.725, 0.95)  # Harrell's (2015) quantiles for a natural spline
+# Cauchy priors on standardised coefficients: the first is that of Gelman and others (2008). The
+# second lets the few bends and products that matter through, and holds the rest near 0.
+_LINEAR_SCALE, _BEND_SCALE = 1.25, 0.1
+_MOST_PRODUCTS, _CLEAR = 10, 3.0  # the second is in standard errors
+_LEFT_CORRELATION = 0.1  # between successive imputations
+_LONGEST_THINNING = 25
+
+
+class Variable(NamedTuple):
+    """A covariate as numbers or codes, with NaN for a blank."""
+
+    values: Floats
+    is_category: bool = False
+    cluster: Ints | None = None  # each row's, if the rows of a cluster share one value
+
+
+class Outcome(NamedTuple):
+    """An outcome, with NaN for a blank. With a `time`, it marks one way in which follow-up ends."""
+
+    values: Floats
+    time: Floats | None = None
+
+
+def imputations(
+    variables: Sequence[Variable], outcomes: Sequence[Outcome], rng: np.random.Generator
+) -> Iterator[list[Ints]]:
+    """Completed data without end: for each variable and row, the row whose value it takes."""
+    chain = _Chain(variables, outcomes, rng)
+    # A chain forgets at about the rate of the missing information (Schafer 1997).
+    share = np.clip(max(np.isnan(each.values).mean() for each in variables), 0.2, 0.99)
+    thinning = min(int(np.ceil(np.log(_LEFT_CORRELATION) / np.log(share))), _LONGEST_THINNING)
+    for _ in range(2):
+        chain.sweep(thinning + 1)
+        chain.choose_products()
+    chain.sweep(thinning)
+    while True:
+        chain.sweep(thinning)
+        yield [column.first[column.state] for column in chain.columns]
+
+
+class _Column:
+    """A variable as the place of each row's value among the observed ones, with their features."""
+
+    def __init__(self, variable: Variable, start: int, rng: np.random.Generator) -> None:
+        is_blank = np.isnan(variable.values)
+        self.blank, seen = np.flatnonzero(is_blank), np.flatnonzero(~is_blank)
+        distinct, first, places, counts = np.unique(variable.values[seen], True, True, True)
+        self.first, self.counts = seen[first], counts
+        self.is_category = variable.is_category or len(distinct) <= 2
+        if self.is_category:
+            commonest = np.argsort(-counts, kind="stable")[1:MOST_CATEGORIES]
+            table = commonest[:, None] == np.arange(len(distinct))
+            table = table - (table @ counts / len(seen))[:, None]
+        else:
+            table = _spline(distinct, counts, variable.values[seen])
+        self.table = table.astype(np.float32)  # [feature, value]
+        self.features = start + np.arange(len(table))
+        self.linear = self.features if self.is_category else self.features[:1]
+        # The rows of a cluster that shares one value all follow the first of them.
+        self.leader = None
+        if variable.cluster is not None:
+            _, leaders, cluster = np.unique(variable.cluster[self.blank], True, True)
+            self.leader = leaders[cluster]
+        self.state = np.empty(len(is_blank), int)
+        self.state[seen] = places
+        self.state[self.blank] = self.shared(rng.choice(places, len(self.blank)))
+
+    def shared(self, draws: Array) -> Array:
+        """Draws for the blanks, made equal within clusters where they must be."""
+        return draws if self.leader is None else draws[..., self.leader]
+
+
+def _spline(distinct: Floats, counts: Ints, values: Floats) -> Floats:
+    """A straight line and the bends of a natural cubic spline, uncorrelated and of variance 1."""
+    x, knots = ((v - values.mean()) / values.std() for v in (distinct, np.quantile(values, _KNOTS)))
+    knots = np.unique(knots)
+    cubes = np.maximum(x - knots[:, None], 0) ** 3
+    slopes = (cubes[:-1] - cubes[-1]) / (knots[-1] - knots[:-1, None])
+    share, features = counts / counts.sum(), [np.ones(len(x)), x]
+    for bend in slopes[:-1] - slopes[-1:]:
+        rest = bend - np.array(features).T @ (np.array(features) @ (share * bend))
+        if (variance := share @ rest**2) > 1e-10 * (share @ bend**2):
+            features.append(rest / np.sqrt(variance))
+    return np.array(features[1:])
+
+
+@dataclass(eq=False)
+class _Regression:
+    """A Bayesian regression that takes one Gibbs step whenever the data have changed."""
+
+    family: Literal["normal", "logistic", "poisson"]
+    mode: Floats
+    coef: Floats  # the last draw
+    deviation: float = 1.0  # of a normal response about its mean
+
+    def draw(
+        self,
+        x: Array,
+        y: Array,
+        scales: Floats,
+        rng: np.random.Generator,
+        offset: Array | float = 0,
+    ) -> Array:
+        """Draw the coefficients whose prior scale is above 0, and give the linear predictor."""
+        from scipy.linalg.lapack import dpotrf, dpotrs, dtrtrs
+
+        free = np.flatnonzero(scales)
+        standard = self.coef[free] / self.deviation
+        prior = rng.exponential(2 / (scales[free] ** 2 + standard**2))
+        mean, root = self.mode.astype(x.dtype) @ x + offset, None
+        if self.family == "logistic":
+            mean = 1 / (1 + np.exp(-mean.clip(-15, 15)))
+            root = np.sqrt(mean * (1 - mean))
+        elif self.family == "poisson":
+            root = np.sqrt(mean := np.exp(mean.clip(-30, 10)))
+        weighted = x if root is None else x * root.astype(x.dtype)
+        information = (weighted @ weighted.T)[free][:, free].astype(float)
+        # Single precision halves the time, and the small ridge covers its rounding.
+        factor = dpotrf(information + np.diag(prior + 1e-5 * information.diagonal()))[0]
+        gradient = (x @ (y - mean).astype(x.dtype))[free] - prior * self.mode[free]
+        step = dpotrs(factor, gradient)[0]
+        if root is not None:  # a long Newton step can overshoot
+            step /= max(1, np.sqrt(abs(step @ information @ step) / (information[0, 0] + 1)))
+        self.mode[free] += step
+        noise = dtrtrs(factor, rng.standard_normal(len(free)))[0]
+        self.coef[free] = self.mode[free] + self.deviation * noise
+        predicted: Array = self.coef.astype(x.dtype) @ x
+        if root is None:
+            squares = np.vecdot(y - predicted, y - predicted) + prior @ self.coef[free] ** 2 + 1e-4
+            self.deviation = np.sqrt(squares / rng.chisquare(len(y) + len(free)))
+        return predicted
+
+    def forget(self, features: slice) -> None:
+        """Start some coefficients again, since their features have changed."""
+        self.mode[features] = self.coef[features] = 0
+
+
+class _OutcomeModel:
+    """The likelihood of one outcome: normal, logistic, or that of proportional hazards."""
+
+    def __init__(self, outcome: Outcome, width: int) -> None:
+        self.is_seen = ~np.isnan(outcome.values)
+        self.seen = slice(None) if self.is_seen.all() else np.flatnonzero(self.is_seen)
+        values = outcome.values[self.seen]
+        self.rank = None if outcome.time is None else np.unique(outcome.time, False, True)[1]
+        self.model = _Regression("normal", np.zeros(width), np.zeros(width))
+        if self.rank is not None or len(np.unique(values)) == 2:
+            self.model.family = "logistic" if self.rank is None else "poisson"
+            self.y = 1.0 * (outcome.values == values.max())
+        else:
+            self.y = np.nan_to_num((outcome.values - values.mean()) / values.std())
+        self.predicted: Array = np.zeros(len(self.y))
+        self.hazard = np.ones(len(self.y))  # the cumulative baseline hazard at each row's time
+
+    def draw(self, x: Array, scales: Floats, rng: np.random.Generator) -> None:
+        if self.rank is not None:  # Breslow's estimate
+            risk = np.exp((self.model.mode.astype(x.dtype) @ x).clip(-15, 15))
+            at_risk = np.bincount(self.rank, risk)[::-1].cumsum()[::-1]
+            self.hazard = (np.bincount(self.rank, self.y) / at_risk).cumsum()[self.rank] + 1e-12
+        offset = 0 if self.rank is None else np.log(self.hazard)
+        self.model.draw(x[:, self.seen], self.y[self.seen], scales, rng, offset)
+        self.predicted = self.model.coef.astype(x.dtype) @ x
+
+    def log_likelihood(self, predicted: Array, rows: Ints) -> Array:
+        y, family = self.y[rows], self.model.family
+        if family == "normal":
+            return -0.5 * self.is_seen[rows] * ((y - predicted) / self.model.deviation) ** 2  # type: ignore[no-any-return]
+        odds = np.exp(predicted := predicted.clip(-30, 30))
+        total = np.log1p(odds) if family == "logistic" else self.hazard[rows] * odds
+        return self.is_seen[rows] * (y * predicted - total)  # type: ignore[no-any-return]
+
+    def residual(self) -> Array:
+        mean = self.predicted
+        if self.model.family != "normal":
+            odds = np.exp(mean.clip(-30, 30))
+            mean = odds / (1 + odds) if self.rank is None else self.hazard * odds
+        return self.is_seen * (self.y - mean)  # type: ignore[no-any-return]
+
+
+class _Chain:
+    """A Gibbs sampler over the blanks and the coefficients of every model."""
+
+    def __init__(
+        self, variables: Sequence[Variable], outcomes: Sequence[Outcome], rng: np.random.Generator
+    ) -> None:
+        self.rng, self.columns, self.width = rng, list[_Column](), 1
+        for variable in variables:
+            self.columns.append(column := _Column(variable, self.width, rng))
+            self.width += len(column.table)
+        self.linear = np.concatenate([column.linear for column in self.columns])
+        total = self.width + min(_MOST_PRODUCTS, len(self.linear) * (len(self.linear) - 1) // 2)
+        self.x = np.zeros((total, len(variables[0].values)), np.float32)  # [feature, row]
+        self.x[0] = 1
+        for column in self.columns:
+            self.x[column.features] = column.table[:, column.state]
+        self.scales = np.full(total, _BEND_SCALE)
+        self.scales[0], self.scales[self.linear] = 10, _LINEAR_SCALE
+        self.products = np.empty((0, 2), int)  # the two features behind each of the last ones
+        self.outcomes = [
+            _OutcomeModel(each, total)
+            for each in outcomes
+            if len(np.unique(each.values[~np.isnan(each.values)])) > 1
+        ]
+        # A category has a model for each level but the commonest.
+        self.models = {
+            column: [
+                _Regression("logistic" if column.is_category else "normal", *np.zeros((2, total)))
+                for _ in column.linear
+            ]
+            for column in self.columns
+            if len(column.blank) and len(column.table)
+        }
+
+    def sweep(self, times: int) -> None:
+        """Draw every model and every blank anew, so many times."""
+        for _ in range(times):
+            for outcome in self.outcomes:
+                outcome.draw(self.x, self.scales, self.rng)
+            for column in self.models:
+                self._redraw(column)
+
+    def choose_products(self) -> None:
+        """Take as features the products of two covariates that best explain what outcomes leave."""
+        linear, evidence = self.x[self.linear], np.zeros((len(self.linear),) * 2)
+        for outcome in self.outcomes:
+            outcome.predicted -= outcome.model.coef[self.width :] @ self.x[self.width :]
+            moved = linear * outcome.residual().astype(linear.dtype)
+            z = np.abs(moved @ linear.T) / np.sqrt(moved**2 @ (linear**2).T + 1e-12)
+            evidence = np.maximum(evidence, z)
+        owner = np.repeat(range(len(self.columns)), [len(each.linear) for each in self.columns])
+        evidence *= owner[:, None] < owner
+        best = np.argsort(-evidence, axis=None, kind="stable")[: len(self.x) - self.width]
+        best = best[evidence.ravel()[best] > _CLEAR]
+        self.products = self.linear[np.column_stack(np.unravel_index(best, evidence.shape))]
+        self.x[self.width :] = 0
+        self.x[self.width : self.width + len(best)] = self.x[self.products].prod(axis=1)
+        for models in [*self.models.values(), [each.model for each in self.outcomes]]:
+            for model in models:
+                model.forget(slice(self.width, None))
+
+    def _redraw(self, column: _Column) -> None:
+        rows, x, present = column.blank, self.x, column.state[column.blank]
+        # Each product with this column: its feature, the column's own, and the other's values.
+        products = [
+            (self.width + at, own - column.features[0], x[other, rows])
+            for at, pair in enumerate(self.products.tolist())
+            for own, other in (pair, pair[::-1])
+            if column.features[0] <= own <= column.features[-1]
+        ]
+        scales = self.scales.copy()
+        scales[[*column.features, *(at for at, _, _ in products)]] = 0
+        propose = self._levels if column.is_category else self._donors
+        candidates, score = propose(column, scales)  # [candidate, blank]
+        changes = []
+        for outcome in self.outcomes:
+            coef = outcome.model.coef
+            part = coef[column.features] @ column.table
+            change = part[candidates] - part[present]
+            for at, own, other in products:
+                values = column.table[own]
+                change += coef[at] * other * (values[candidates] - values[present])
+            score = score + outcome.log_likelihood(outcome.predicted[rows] + change, rows)
+            changes.append(change)
+        if (leader := column.leader) is not None:
+            sizes = np.bincount(leader)[leader]
+            score = np.array([np.bincount(leader, each)[leader] / sizes for each in score])
+        chances = np.exp(score - score.max(axis=0)).cumsum(axis=0)
+        lots = column.shared(self.rng.random(len(rows))) * chances[-1]
+        chosen = (chances < lots).sum(axis=0), np.arange(len(rows))
+        column.state[rows] = candidates[chosen]
+        features = column.table[:, candidates[chosen]]
+        for at, values in zip(column.features, features, strict=True):
+            x[at, rows] = values
+        for at, own, other in products:
+            x[at, rows] = features[own] * other
+        for outcome, change in zip(self.outcomes, changes, strict=True):
+            outcome.predicted[rows] += change[chosen]
+
+    def _donors(self, column: _Column, scales: Floats) -> tuple[Ints, Floats]:
+        """The present value, and those of random rows with about the same predicted mean.
+
+        Imputed rows donate too. The observed ones alone are a biased sample wherever blanks depend
+        on the outcome, and the urn that results is a Bayesian bootstrap of the donors.
+        """
+        rng, rows, count = self.rng, column.blank, len(column.state)
+        predicted = self.models[column][0].draw(self.x, self.x[column.features[0]], scales, rng)
+        order, rank = np.argsort(predicted + 1e-6 * rng.random(count)), np.empty(count, int)
+        rank[order] = np.arange(count)
+        reach = max(int(count**0.6), 1)
+        near = rank[rows] + rng.integers(-reach, reach + 1, (_CANDIDATES + 1, len(rows)), np.int32)
+        near[0] = rank[rows]
+        reflected = count - 1 - np.abs(count - 1 - np.abs(near))
+        return column.shared(column.state[order][reflected]), np.zeros(near.shape)
+
+    def _levels(self, column: _Column, scales: Floats) -> tuple[Ints, Floats]:
+        """Every level with its log odds, from a multinomial model drawn one level at a time."""
+        models, x = self.models[column], self.x
+        levels = np.argsort(-column.counts, kind="stable")
+        logits = np.zeros((len(levels), len(column.state)), x.dtype)
+        logits[1:] = np.array([model.coef for model in models], x.dtype) @ x
+        odds = np.exp(logits.clip(-30, 30))
+        for at, model in enumerate(models, 1):
+            others = np.log(odds[:at].sum(axis=0) + odds[at + 1 :].sum(axis=0))
+            logits[at] = model.draw(x, column.state == levels[at], scales, self.rng, -others)
+            odds[at] = np.exp(logits[at].clip(-30, 30))
+        return np.repeat(levels[:, None], len(column.blank), 1), logits[:, column.blank].astype(
+            float
+        )
