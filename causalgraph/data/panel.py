@@ -116,7 +116,9 @@ def read_panel(
     given = source.table(names, identifiers=identifiers).whole("A panel")
     frame, places, periods, units, notes = placed(given, unit, time, reading.missing == "drop")
     is_grouped = _are_cross_sections(frame[outcome], places, periods, units, cross_sections)
-    sample = prepare(source.with_rows(frame), reading, treatment, outcome, covariates)
+    sample = prepare(
+        source.with_rows(frame), reading, treatment, outcome, covariates, on_or_off=True
+    )
     block = dosed = _on_or_off(sample)
     if len(block) < len(frame):  # a row without its outcome still tells when the treatment starts
         alone = replace(reading, weights=None, cluster=None)

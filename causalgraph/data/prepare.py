@@ -155,12 +155,14 @@ def prepare(
     numbers: Sequence[str] = (),
     every_level: bool = False,
     absorbs: bool = False,
+    on_or_off: bool = False,
 ) -> Sample:
     """The sample for a study.
 
     `carried` columns, and `numbers` that may not be categories, ride along in each block's
     `columns` without being covariates. With `every_level`, no two arms are singled out. For a
-    method that `absorbs` categories, a covariate may have any number of levels.
+    method that `absorbs` categories, a covariate may have any number of levels. A design whose
+    treatment is `on_or_off` asks nothing about doses, and refuses them itself.
     """
     for keyword in ("treated", "control", "event"):
         if not _is_level(level := getattr(reading, keyword)) or callable(level):
@@ -180,7 +182,10 @@ def prepare(
         table, names, with_levels, gappy, read, covariates if absorbs else ()
     )
     notes = [note for name in names for note in table.info[name].notes(name)]
-    refuse_open(open_questions(table, tallies, reading, treatment, outcome, variables, every_level))
+    questions = open_questions(table, tallies, reading, treatment, outcome, variables, every_level)
+    if on_or_off:
+        questions = [q.about_codes() if q.column == treatment else q for q in questions]
+    refuse_open([question for question in questions if question.answers])
     allowed = names if reading.missing == "drop" else gappy
     refuse_gaps(tallies, allowed, " ".join([_way_out(tallies, outcome), *notes]))
     if not n:

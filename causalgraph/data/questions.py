@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -47,6 +47,15 @@ class Question:
     def is_of_amounts(self) -> bool:
         """Whether `amounts` is one of the answers."""
         return any("amounts" in keywords for keywords in self.answers.values())
+
+    def about_codes(self) -> Question:
+        """The question without the answers that leave a treatment more than two values."""
+        answers = {
+            case: keywords
+            for case, keywords in self.answers.items()
+            if "missing_codes" in keywords or not self.is_of_amounts
+        }
+        return replace(self, answers=answers)
 
     def for_study_file(self) -> str:
         """The question, with the keys of a study file that answer it."""

@@ -102,6 +102,7 @@ class AdjustingMethod(Method):
             numbers=[model] if isinstance(model, str) else [],
             every_level=every_level,
             absorbs=self.absorbs,
+            on_or_off=estimand.strategy == "network",
         )
 
     def fit(self, sample: Sample, request: Request) -> AdjustedFit:

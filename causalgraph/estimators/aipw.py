@@ -27,7 +27,8 @@ from causalgraph.models.families import Family, Logistic
 from causalgraph.models.fitted import Fitted, Response, Rows
 from causalgraph.models.fitting import AnyModel, fit_models, in_words, is_flexible
 from causalgraph.models.glm import Glm
-from causalgraph.models.model import Model
+from causalgraph.models.model import Frozen, Model
+from causalgraph.models.terms import holds_treatment
 
 
 @dataclass(frozen=True)
@@ -237,7 +238,8 @@ def fit_outcomes(
     family = Logistic() if sample.is_binary else Family()
     arms = list(range(task.arms)) if pooled else task.adjusted_arms(sample)
     held_at = None
-    if not pooled and isinstance(model, Model) and model.shares_arms and sample.covariates:
+    is_shared = isinstance(model, Model) and model.shares_arms and sample.covariates
+    if not pooled and (is_shared or has_treatment_term(model, sample)):
         sample, pooled = sample.with_treatment(), True
     if pooled:
         model = model.including(sample.treatment) if isinstance(model, Model) else model
@@ -263,6 +265,13 @@ def fit_outcomes(
         if isinstance(fit, Glm):
             fit.require_spare_rows("Give it fewer terms, or use Regression(pooled=True).")
     return dict(zip(arms, fits, strict=True))
+
+
+def has_treatment_term(model: AnyModel, sample: Sample) -> bool:
+    """Whether the user's terms hold the treatment, and so spell one equation for all arms."""
+    model = model.source if isinstance(model, Frozen) else model
+    terms = getattr(model, "terms", None) or getattr(model, "basic", ())
+    return isinstance(model, Model) and any(holds_treatment(text, sample) for text in terms)
 
 
 def outcome_in_arm(sample: Sample, arm: int, family: Family) -> Response:

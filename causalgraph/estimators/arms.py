@@ -29,7 +29,7 @@ from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import Interval, wald
 from causalgraph.models.fitted import Fitted
 from causalgraph.models.model import Model
-from causalgraph.models.terms import read_terms
+from causalgraph.models.terms import holds_treatment, read_terms
 
 # In standard errors. A bias of a half leaves a 95% interval covering 92% (Cochran 1977).
 _HARMLESS_BIAS, _GROSS_BIAS = 0.5, 2
@@ -114,6 +114,7 @@ class ArmEffect(AdjustedEffect):
         if terms is None:
             given = (getattr(each, "terms", None) for each in [self.method, *self.method.models()])
             terms = [*self.sample.covariates, *(term for each in given for term in each or ())]
+            terms = [text for text in terms if not holds_treatment(text, self.sample)]
         chosen = read_terms(terms, self.sample.covariates)
         return balance(self.sample, self.fit.sample, self.fit.balancing_weights(), chosen)
 

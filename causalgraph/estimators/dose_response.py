@@ -36,6 +36,7 @@ from causalgraph.estimators.dose.effect import DoseFit
 from causalgraph.estimators.effect import remarks
 from causalgraph.estimators.estimate import judge_positivity
 from causalgraph.estimators.flow import not_eligible
+from causalgraph.estimators.imputation import completed, offering_imputation
 from causalgraph.estimators.method import Method, Request
 from causalgraph.estimators.methods import MethodName, method_for
 from causalgraph.estimators.options import Missing, Options, as_doses
@@ -44,6 +45,7 @@ from causalgraph.estimators.subgroups import among_eligible, require_baseline
 from causalgraph.identification import Estimand
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import quantile, wilson
+from causalgraph.inference.pooling import pooled_means
 from causalgraph.values import Result, plain
 
 if TYPE_CHECKING:
@@ -139,6 +141,7 @@ def dose_response(
     fill: Mapping[str, Any] | None = None,
     where: Mapping[str, Any] | None = None,
     missing: Missing = "error",
+    imputations: int = 20,
     weights: str | None = None,
     cluster: str | Sequence[str] | None = None,
     survey_strata: str | None = None,
@@ -167,8 +170,33 @@ def dose_response(
     request = Request(estimand, options.open(data), chosen, options)
     require_baseline(request.estimand, request.options)
     named = _named(at)
+    with offering_imputation(request):
+        requests = completed(request, lambda each: _rows(each, chosen, named))
+        curves = [
+            _curve(e, chosen, named) for e in (requests if missing == "impute" else [request])
+        ]
+    result = curves[0] if len(curves) == 1 else _pooled(request, curves)
+    warn_of(result.caveats)
+    return result
+
+
+def _pooled(request: Request, curves: list[DoseResponse]) -> DoseResponse:
+    """Rubin's rules, at the levels or doses that every imputation supports."""
+    first, level = curves[0], request.options.level
+    shared = [at for at in first.table.index if all(at in each._table.index for each in curves)]
+    tables = [each._table.loc[shared] for each in curves]
+    table = pooled_means(tables, first.covariance.df.min(), level, first.fit.sample.is_binary)
+    note = (
+        f"{len(curves)} imputations were pooled by Rubin's rules, which assumes that the values "
+        "are missing at random. Balance and overlap are those of the first."
+    )
+    return replace(first, request=request, _table=table, notes=(*first.notes, note))
+
+
+def _curve(request: Request, chosen: AdjustingMethod, named: list[Any] | None) -> DoseResponse:
+    options = request.options
     sample = _rows(request, chosen, named)
-    task = Task(TARGETS["ate"], seed)
+    task = Task(TARGETS["ate"], options.seed)
     notes: list[str] = []
     if sample.arms:
         sample, task = (
@@ -191,19 +219,17 @@ def dose_response(
     if not sample.arms and named is None:  # a curve's ends are nearly always thin, and unasked for
         notes, caveats = list(caveats), ()
     covariance = fit.covariance_of(fit.estimates)
-    result = DoseResponse(
+    return DoseResponse(
         request=request,
         fit=fit,
         covariance=covariance,
-        _table=_table(fit, covariance, level).iloc[: named and len(set(named))],
+        _table=_table(fit, covariance, options.level).iloc[: named and len(set(named))],
         n=fit.n,
         n_dropped=fit.n_dropped + not_eligible(request),
         population=fit.population,
         notes=(*sample.notes, *notes, *fit.notes),
         caveats=(*caveats, *fit.caveats),
     )
-    warn_of(result.caveats)
-    return result
 
 
 def _named(at: Any) -> list[Any] | None:

@@ -113,7 +113,8 @@ def answer(request: Request) -> Effect:
         return _answer(request, analysis_for(request))
     effects: list[Effect] = []
     analysis = None
-    for each in progress(completed(request), "Imputations", request.options.imputations):
+    requests = completed(request, lambda each: analysis_for(each).prepare(each))
+    for each in progress(requests, "Imputations", request.options.imputations):
         effects.append(effect := _answer(each, analysis or analysis_for(each)))
         analysis = analysis or reusable(each, effect.fit)
         effect.fit.sample.sum(lambda block: block.memo.clear() or 0)  # or all would stay in memory

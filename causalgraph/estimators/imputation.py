@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,6 @@ from causalgraph.data.source import Completed
 from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.method import Request
-from causalgraph.estimators.methods import analysis_for
 from causalgraph.identification import Estimand
 from causalgraph.models.chained import MOST_CATEGORIES, Outcome, Variable, imputations
 from causalgraph.models.model import Model
@@ -50,8 +49,11 @@ def offering_imputation(request: Request) -> Iterator[None]:
         raise DataError(f"{error} Or pass missing='impute' to keep every row.") from None
 
 
-def completed(request: Request) -> Iterator[Request]:
-    """The request on each completed data set; or just once, if no covariate has a blank."""
+def completed(request: Request, prepare: Callable[[Request], object]) -> Iterator[Request]:
+    """The request on each completed data set; or just once, if no covariate has a blank.
+
+    `prepare` reads the rows as the method will, so that its refusals come before the slow part.
+    """
     estimand, options = request.estimand, request.options
     if not isinstance(estimand, Estimand):
         raise MethodError(
@@ -74,7 +76,7 @@ def completed(request: Request) -> Iterator[Request]:
     gappy = [name for name in names if is_blank[name].any()]
     _require_imputable(request, is_blank[gappy].sum().to_dict(), covariates)
     request = request.with_options(missing="weight" if estimand.outcome in gappy else "error")
-    # Any values will do to check the columns as the method reads them, before the slow part.
+    # Any values will do for `prepare`, and for rows with no weight.
     rough = {
         name: frame[name].where(
             is_blank[name] & (name not in covariates), frame[name].ffill().bfill()
@@ -89,7 +91,7 @@ def completed(request: Request) -> Iterator[Request]:
     if not gappy:
         yield unimputed
         return
-    analysis_for(request).prepare(unimputed)
+    prepare(unimputed)
     rows = np.flatnonzero(weights != 0)
     blanks = tuple(f"{name} ({is_blank[name].sum():,} blank)" for name in gappy)
     for donors in _donors(request, frame.iloc[rows], gappy):

@@ -18,7 +18,7 @@ from causalgraph.estimators.method import Request
 from causalgraph.estimators.subgroups import with_groups
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import Interval, quantile
-from causalgraph.inference.pooling import pooled_interval, rubin, widened
+from causalgraph.inference.pooling import averaged, pooled_interval, pooled_means
 
 _MUST_AGREE: dict[str, Callable[[Effect], object]] = {
     "scale": lambda effect: effect.scale,
@@ -107,6 +107,8 @@ def pooled(effects: Sequence[Effect]) -> Effect:
         "groups": {},
         "groups_p_values": {},
     }
+    if "confidence_set" in own:
+        own["confidence_set"] = (interval.ci,)
     whole = _pooled_class(type(first))(**own)
     groups = {key: pooled([each.groups[key] for each in effects]) for key in keys}
     for column in options.groupings if groups else ():
@@ -179,15 +181,9 @@ class _Pooled:
 
     @property
     def arms(self) -> pd.DataFrame:
-        tables, first = [each.arms for each in self.imputed], self.imputed[0]
-        values, errors, low, high = (_stacked(tables, n) for n in ("value", "se", "low", "high"))
-        value, se, df = rubin(values, errors, first.df)
-        low, high = widened(np.stack([low, high], 1), errors, se, df, first.df, self.level)
-        if first.fit.sample.is_binary and first.scale != "rmst":
-            low, high = low.clip(0, 1), high.clip(0, 1)
-        table = _averaged(tables)
-        table["value"], table["se"], table["low"], table["high"] = value, se, low, high
-        return table
+        first = self.imputed[0]
+        are_risks = first.fit.sample.is_binary and first.scale != "rmst"
+        return pooled_means([each.arms for each in self.imputed], first.df, self.level, are_risks)
 
     @cached_property
     def _curves(self) -> pd.DataFrame:
@@ -196,11 +192,12 @@ class _Pooled:
         steps = pd.concat(tables).index.unique().to_frame(index=False)
         steps = steps.iloc[np.lexsort([steps["time"], pd.factorize(steps["arm"])[0]])]
         tables = [each.reindex(pd.MultiIndex.from_frame(steps)).ffill() for each in tables]
-        risks, low, high = (_stacked(tables, name) for name in ("risk", "low", "high"))
-        errors = (high - low) / (2 * quantile(self.level))
-        risk, se, df = rubin(risks, errors, np.inf)
-        low, high = widened(np.stack([low, high], 1), errors, se, df, np.inf, self.level).clip(0, 1)
-        return steps[["time", "arm"]].assign(risk=risk, low=low, high=high).reset_index(drop=True)
+        reach = 2 * quantile(self.level)
+        tables = [
+            each.assign(value=each.risk, se=(each.high - each.low) / reach) for each in tables
+        ]
+        table = pooled_means(tables, np.inf, self.level, True).reset_index()
+        return table[["time", "arm", "risk", "low", "high"]]
 
     @property
     def unadjusted(self) -> Interval:
@@ -215,7 +212,7 @@ class _Pooled:
         return None if weights[0] is None else 0 * weights[0] + np.mean(weights, axis=0)
 
     def balance(self, terms: list[str] | None = None) -> pd.DataFrame:
-        return _averaged([each.balance(terms) for each in self.imputed])
+        return averaged([each.balance(terms) for each in self.imputed])
 
     def overlap(self) -> Overlap:
         found = [each.overlap() for each in self.imputed]
@@ -234,15 +231,3 @@ def _pooled_class(kind: type[Effect]) -> type[Effect]:
         if name == "describe" or getattr(kind, name) is not getattr(Effect, name, None)
     }
     return type(kind.__name__, (kind,), members)
-
-
-def _stacked(tables: Sequence[pd.DataFrame], column: str) -> Any:
-    return np.array([each[column] for each in tables], float)
-
-
-def _averaged(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """The first table, with the mean of all in each column of fractions."""
-    table = tables[0]
-    for name in table.select_dtypes(float):
-        table[name] = pd.concat([each[name] for each in tables], axis=1).mean(axis=1)
-    return table

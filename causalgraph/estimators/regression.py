@@ -11,7 +11,7 @@ import numpy as np
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.estimators.adjustment import PLANNED, AdjustedFit, AdjustingMethod
-from causalgraph.estimators.aipw import aipw, fit_outcomes, weighted
+from causalgraph.estimators.aipw import aipw, fit_outcomes, has_treatment_term, weighted
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task, gauge_for, scored
 from causalgraph.models import Auto
@@ -48,6 +48,8 @@ class Regression(AdjustingMethod):
         )
 
     def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
+        if not self.pooled and has_treatment_term(self.outcome, sample):
+            return replace(self, pooled=True).solve(sample, task)  # type: ignore[return-value]
         modelled = sample.with_treatment() if self.pooled else sample
         outcomes = fit_outcomes(modelled, self.outcome, task, pooled=self.pooled)
         sample = replace(modelled, covariates=sample.covariates) if self.pooled else sample

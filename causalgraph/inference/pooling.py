@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from causalgraph.data.block import Floats
 from causalgraph.inference.intervals import WALD, Interval, quantile, two_sided, wald
@@ -56,3 +57,23 @@ def pooled_interval(intervals: Sequence[Interval], level: float, is_ratio: bool)
         p_value = two_sided(quantile(level, found.df) * found.value / max(reach, 1e-300), found.df)
         found = replace(found, ci=(low, high), p_value=p_value, kind=f"pooled {kinds[0]}")
     return found.exp() if is_ratio else found
+
+
+def pooled_means(
+    tables: Sequence[pd.DataFrame], own: float, level: float, are_risks: bool
+) -> pd.DataFrame:
+    """One table of `value`, `se`, `low` and `high` from several, each on `own` df."""
+    numbers = np.array([each[["value", "se", "low", "high"]].T for each in tables], float)
+    _, se, df = rubin(numbers[:, 0], numbers[:, 1], own)
+    ends = widened(numbers[:, 2:], numbers[:, 1], se, df, own, level)
+    table = averaged(tables)
+    table["se"], (table["low"], table["high"]) = se, ends.clip(0, 1) if are_risks else ends
+    return table
+
+
+def averaged(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """The first table itself, changed to hold the mean of all in each column of fractions."""
+    table = tables[0]
+    for name in table.select_dtypes(float):
+        table[name] = pd.concat([each[name] for each in tables], axis=1).mean(axis=1)
+    return table

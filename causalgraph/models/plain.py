@@ -45,7 +45,9 @@ class Plain(Model):
 class Logit(Plain):
     """Logistic regression by maximum likelihood, for a score or a 0/1 outcome.
 
-    `terms` are columns of the adjustment set and products of them; by default, each column once.
+    `terms` are columns of the adjustment set, powers such as "age^2" and products such as "age:sex"
+    or "age*sex"; by default, each column once. In a model of the outcome they may hold the
+    treatment, and one equation then serves all groups.
 
     >>> cg.Logit(["age", "age*age", "age*sex"])
     Logit(terms=('age', 'age*age', 'age*sex'))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import ClassVar
 
 from causalgraph.display.progress import progress
@@ -24,6 +24,7 @@ from causalgraph.values import snake_case
 AnyCheck = Check | str | Callable[[Effect], Verdict]
 
 ERROR_RATE = 0.04  # shared by a run; what is left of 5% allows for approximate p-values
+_IMPUTATIONS = 5  # in which a failed check is tried
 
 _CLASS_NAMES = {snake_case(name): name for name in dir(built_in)}
 CHECK_NAMES = tuple(_CLASS_NAMES)
@@ -68,7 +69,7 @@ def refute(
     for check in progress(chosen, "Checks"):
         trial = Trial(seed, ERROR_RATE * check.share / shares)
         try:
-            verdict = check.run(effect, trial)
+            verdict = _run(check, effect, trial)
         except CausalGraphError as error:
             if checks is not None:
                 raise
@@ -81,6 +82,25 @@ def refute(
         names = (check.name, *(f"{check.name}_{i}" for i in range(2, len(chosen) + 1)))
         verdicts[next(name for name in names if name not in verdicts)] = verdict
     return Verdicts(verdicts)
+
+
+def _run(check: Check, effect: Effect, trial: Trial) -> Verdict:
+    """A check needs complete rows, so a pooled effect is checked in its imputations.
+
+    One imputation's noise can fail a check, so a failure stands only if most of a few agree, as in
+    the median rule of Eekhout, van de Wiel and Heymans (2017).
+    """
+    if not effect.imputed or isinstance(check, _Function):
+        return check.run(effect, trial)
+    verdict, count = check.run(effect.imputed[0], trial), len(effect.imputed)
+    place = f"In the first of {count} imputations"
+    if verdict.status == "failed":
+        verdicts = [verdict, *(check.run(each, trial) for each in effect.imputed[1:_IMPUTATIONS])]
+        others = [each for each in verdicts if each.status != "failed"]
+        verdict = others[0] if 2 * len(others) > len(verdicts) else verdict
+        place = f"Failed in {len(verdicts) - len(others)} of {len(verdicts)} imputations. In one"
+        place += " of the others" * (verdict.status != "failed")
+    return replace(verdict, message=f"{place}: {verdict.message}")
 
 
 def default_checks(effect: Effect) -> tuple[Check, ...]:

@@ -119,7 +119,15 @@ def _read(source: Source, options: Options, network: Any, model: AnyModel) -> Ne
     def complete_in(covariates: Iterable[str], numbers: Iterable[str] = ()) -> Sample:
         coded = tuple(name for name in options.categorical if name in network.columns)
         reading = Reading(options.treated, options.control, coded, "drop", amounts=options.amounts)
-        return prepare(source, reading, network.treatment, None, [*covariates], numbers=[*numbers])
+        return prepare(
+            source,
+            reading,
+            network.treatment,
+            None,
+            [*covariates],
+            numbers=[*numbers],
+            on_or_off=True,
+        )
 
     recorded = complete_in(())
     if len(recorded.arms) != 2:

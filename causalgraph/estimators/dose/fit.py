@@ -34,6 +34,7 @@ from causalgraph.models.fitting import AnyModel, fit_models, is_flexible
 from causalgraph.models.glm import Glm
 from causalgraph.models.model import Frozen, Model
 from causalgraph.models.plain import Plain
+from causalgraph.models.terms import factors_of
 
 _MOST_ADDED_VARIANCE = 3  # by a hinge, in multiples of that without it
 _STEP = 0.01  # half that of the numerical derivative, in standard deviations of the dose
@@ -97,7 +98,7 @@ def _gauge(outcome: AnyModel, sample: Sample) -> Model:
     if outcome.terms is None:
         return Linear()
     name = sample.treatment
-    return Linear([t for t in outcome.terms if name not in [t, *map(str.strip, t.split("*"))]])
+    return Linear([t for t in outcome.terms if name not in factors_of(t, [name])])
 
 
 def _on_grid(task: Task, positivity: Positivity) -> tuple[Task, list[str]]:

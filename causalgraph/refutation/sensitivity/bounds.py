@@ -107,7 +107,7 @@ def bound_of(effect: Any, benchmark: Sequence[str]) -> tuple[Bound, pd.DataFrame
     """The bound that is about this effect, and its table for a benchmark."""
     fit, method = effect.fit, effect.method
     is_partial, is_linear = offers(effect, "fit.residuals"), _is_linear(method)
-    if effect.scale == "difference" and not (is_partial and is_linear):
+    if effect.scale == "difference" and not (is_partial and is_linear) and not effect.imputed:
         sample, terms = (fit.sample, _given_terms(effect)) if is_linear else (fit.given, [])
         bound = _of_residuals(fit, sample, _regression(sample, terms), effect.level)
         agrees = (abs(bound.difference) <= bound.margin) == holds_no_effect(effect)
@@ -245,7 +245,9 @@ def _partially_linear(effect: Any, benchmark: Sequence[str]) -> tuple[Bound, pd.
     """The bound of an effect that is itself a slope between residuals."""
     fit, method = effect.fit, effect.method
     bound = _of_residuals(fit, fit.sample, fit.residuals, effect.level)
-    if not _is_linear(method):
+    if effect.imputed:
+        bound = _with_own_margin(replace(bound, basis="riesz", difference=effect.value), effect)
+    elif not _is_linear(method):
         bound = _with_own_margin(replace(bound, basis="riesz"), effect)
     elif (abs(bound.difference) <= bound.margin) != holds_no_effect(effect):
         bound = _with_own_margin(bound, effect)

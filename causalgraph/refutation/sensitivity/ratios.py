@@ -21,6 +21,7 @@ from causalgraph.display.text import number
 from causalgraph.errors import CausalGraphError, Message, MethodError
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.estimate import conclude
+from causalgraph.estimators.pooling import pooled
 from causalgraph.inference.intervals import quantile
 from causalgraph.refutation.check import offers
 from causalgraph.refutation.sensitivity.bounds import holds_no_effect
@@ -42,7 +43,9 @@ def e_value(effect: Effect, sample: Sample) -> EValue:
     has_risks = len(effect.fit.values) > 1 and not offers(effect, "fit.doses")
     if sample.is_binary and has_risks and effect.scale != "ratio":
         with suppress(MethodError):  # a risk of 0 has no ratio
-            effect = conclude(effect.request.with_options(scale="ratio"), effect.fit)
+            each = effect.imputed or [effect]
+            as_ratios = [conclude(e.request.with_options(scale="ratio"), e.fit) for e in each]
+            effect = pooled(as_ratios) if effect.imputed else as_ratios[0]
     numbers = np.array([effect.value, *effect.ci])
     if effect.scale == "ratio":
         logs, basis = np.log(np.maximum(numbers, 1e-300)), "the effect's own ratio of means"
@@ -67,6 +70,8 @@ def gamma(effect: Any) -> tuple[float | None, list[str]]:
     """Gamma if the effect has pairs, and what there is to say of it."""
     if "pairs" not in getattr(effect.fit, "tables", ()) or effect.request.options.duration:
         return None, []
+    if effect.imputed:
+        return None, ["There is no gamma: each imputation has its own pairs."]
     if effect.sample.is_clustered or effect.sample.is_weighted or effect.sample.has_gaps:
         return None, ["There is no gamma: its test needs independent pairs of equal weight."]
     try:

@@ -198,6 +198,11 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
     bound, table = bound_of(effect, names) if has_bound else (None, None)
     e, (largest, on_gamma) = e_value(effect, sample), gamma(effect)
     notes = [] if bound is None else [_rests_on(bound, effect)]
+    if bound and effect.imputed:
+        notes.append(
+            "The effect and its interval are pooled, and the remaining variances come from the "
+            "first imputation."
+        )
     if added := names[len(named) :]:
         notes.append(
             f"The benchmark includes {listing(added)}, since beside them {listing(named)} would "
