@@ -56,7 +56,7 @@ def for_few_events(fit: Fit, usual: Interval, covariance: Covariance, options: O
     """The interval of a difference between a fit's first two values, if they are risks."""
     if not fit.sample.is_binary or options.is_ratio:
         return usual
-    if not fit.sample.is_clustered:  # a risk's variance follows from the risk itself
+    if not (fit.sample.is_clustered or covariance.strata):  # a risk implies its own variance
         usual = wald(usual.value, usual.se, options.level)
     arms, sizes = covariance.matrix[1:, 1:], covariance.effective_rows[:2]
     return newcombe(usual, fit.values[:2], arms, sizes, options.level)
@@ -69,7 +69,7 @@ def arms_table(
     sample, rows = fit.sample, []
     for arm, place in enumerate(places):
         value, spread = fit.values[place], fit.covariance(np.eye(len(fit.values))[place])
-        se, is_normal = spread.se[0], is_risk and not sample.is_clustered
+        se, is_normal = spread.se[0], is_risk and not (sample.is_clustered or spread.strata)
         reach = quantile(level, np.inf if is_normal else spread.df[0])
         low, high = value - reach * se, value + reach * se
         if is_risk and 0 <= value <= 1:

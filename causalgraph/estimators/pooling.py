@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalgraph.data.prepare import prepare
 from causalgraph.data.source import Completed, as_given
 from causalgraph.diagnostics.positivity import Overlap
 from causalgraph.errors import CausalGraphError, Caveat, MethodError, listing
+from causalgraph.estimators.descriptive import table_one
 from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.flow import blanks_of
 from causalgraph.estimators.method import Request
 from causalgraph.estimators.subgroups import with_groups
 from causalgraph.inference.covariance import Covariance
@@ -206,6 +209,19 @@ class _Pooled:
             return intervals[0]  # type: ignore[no-any-return]
         return pooled_interval(intervals, self.level, self.request.options.is_ratio)
 
+    def table_one(self) -> pd.DataFrame:
+        table = averaged([each.table_one() for each in self.imputed])
+        request, blanks = self.request, blanks_of(self.request)
+        treatment, options = request.estimand.treatment, replace(request.options, missing="drop")
+        # A description of the data shows no drawn value.
+        for name in blanks.index[blanks > 0].intersection(request.estimand.adjustment):
+            seen = prepare(request.subgroup or request.source, options, treatment, None, [name])
+            own = table_one(seen, seen, None, blanks).iloc[1:, :-2]
+            for column in own:
+                table.loc[own.index, column] = own[column]
+        table.attrs["caption"] += " SMDs are averaged over the imputations."
+        return table
+
     @property
     def weights(self) -> pd.Series[float] | None:
         weights = [each.weights for each in self.imputed]
@@ -228,6 +244,6 @@ def _pooled_class(kind: type[Effect]) -> type[Effect]:
         name: member
         for name, member in vars(_Pooled).items()
         if not name.startswith("__") and hasattr(kind, name)
-        if name == "describe" or getattr(kind, name) is not getattr(Effect, name, None)
+        if name not in ("balance", "overlap") or getattr(kind, name) is not getattr(Effect, name)
     }
     return type(kind.__name__, (kind,), members)

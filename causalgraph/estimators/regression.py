@@ -14,13 +14,14 @@ from causalgraph.estimators.adjustment import PLANNED, AdjustedFit, AdjustingMet
 from causalgraph.estimators.aipw import aipw, fit_outcomes, has_treatment_term, weighted
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task, gauge_for, scored
-from causalgraph.models import Auto
+from causalgraph.models import Auto, Logit
 from causalgraph.models.families import Family
 from causalgraph.models.fitted import Fitted, HeldAt
 from causalgraph.models.fitting import AnyModel, in_words
 from causalgraph.models.glm import Glm
 from causalgraph.models.model import Model
 from causalgraph.models.newton import fit_glms
+from causalgraph.models.terms import holds_treatment
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,10 @@ class Regression(AdjustingMethod):
         modelled = sample.with_treatment() if self.pooled else sample
         outcomes = fit_outcomes(modelled, self.outcome, task, pooled=self.pooled)
         sample = replace(modelled, covariates=sample.covariates) if self.pooled else sample
-        fit = replace(aipw(sample, task, outcomes, None), gauge=gauge_for(self.outcome))
+        gauge = gauge_for(self.outcome)
+        if isinstance(gauge, Logit) and gauge.terms:
+            gauge = Logit([text for text in gauge.terms if not holds_treatment(text, sample)])
+        fit = replace(aipw(sample, task, outcomes, None), gauge=gauge)
         if isinstance(self.outcome, Model) or not modelled.covariates:
             # One equation over three arms borrows from the third, which no weights on two can show.
             if self.pooled and len(sample.arms) > 2:

@@ -23,6 +23,7 @@ _KNOTS = (0.05, 0.275, 0.5, 0.725, 0.95)  # Harrell's (2015) quantiles for a nat
 # second lets the few bends and products that matter through, and holds the rest near 0.
 _LINEAR_SCALE, _BEND_SCALE = 1.25, 0.1
 _MOST_PRODUCTS, _CLEAR = 10, 3.0  # the second is in standard errors
+_BENDS = np.r_[0, 2.0 ** np.arange(-4, 6), -(2.0 ** np.arange(-4, 6))]  # per standard deviation
 _LEFT_CORRELATION = 0.1  # between successive imputations
 _LONGEST_THINNING = 25
 
@@ -50,9 +51,11 @@ def imputations(
     # A chain forgets at about the rate of the missing information (Schafer 1997).
     share = np.clip(max(np.isnan(each.values).mean() for each in variables), 0.2, 0.99)
     thinning = min(int(np.ceil(np.log(_LEFT_CORRELATION) / np.log(share))), _LONGEST_THINNING)
-    for _ in range(2):
-        chain.sweep(thinning + 1)
+    for _ in range(3):
+        chain.sweep(thinning)
         chain.choose_products()
+        for outcome in chain.outcomes:
+            outcome.choose_scale(chain.x)
     chain.sweep(thinning)
     while True:
         chain.sweep(thinning)
@@ -170,6 +173,7 @@ class _OutcomeModel:
             self.y = 1.0 * (outcome.values == values.max())
         else:
             self.y = np.nan_to_num((outcome.values - values.mean()) / values.std())
+        self.given = self.y[self.seen].copy()
         self.predicted: Array = np.zeros(len(self.y))
         self.hazard = np.ones(len(self.y))  # the cumulative baseline hazard at each row's time
 
@@ -181,6 +185,20 @@ class _OutcomeModel:
         offset = 0 if self.rank is None else np.log(self.hazard)
         self.model.draw(x[:, self.seen], self.y[self.seen], scales, rng, offset)
         self.predicted = self.model.coef.astype(x.dtype) @ x
+
+    def choose_scale(self, x: Array) -> None:
+        """Model a skewed outcome as the shifted logarithm that is likeliest (Box and Cox 1964)."""
+        if self.model.family != "normal":
+            return
+        x, y, best = x[:, self.seen].astype(float), self.given, -np.inf
+        inverse = np.linalg.inv(x @ x.T + np.eye(len(x)))
+        for bend in _BENDS:
+            stretch = 1 + bend * (y - (y.min() if bend > 0 else y.max()))
+            values = np.log(stretch) / bend if bend else y
+            centred = values - values.mean()
+            left = centred - inverse @ (x @ centred) @ x
+            if (fit := -np.log(left.std()) - np.log(stretch).mean()) > best:
+                best, self.y[self.seen] = fit, centred / centred.std()
 
     def log_likelihood(self, predicted: Array, rows: Ints) -> Array:
         y, family = self.y[rows], self.model.family

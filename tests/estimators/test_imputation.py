@@ -26,7 +26,7 @@ def completed(effect, name):
     return np.array([each.request.source.table([name]).frame[name] for each in effect.imputed])
 
 
-@pytest.mark.parametrize("design", ["nonlinear", "binary", "survival"])
+@pytest.mark.parametrize("design", ["nonlinear", "binary", "skewed", "survival"])
 def test_imputing_recovers_the_effect_without_blanks(design):
     whole = cg.estimate(ESTIMAND, study(design, 8000, 1, blanks=False), **keywords(design))
     effect = cg.estimate(ESTIMAND, study(design, 8000, 1), **FEW, **keywords(design))
@@ -93,6 +93,9 @@ def test_a_pooled_effect_is_a_whole_effect(data, tmp_path):
     effect = pickle.loads(pickle.dumps(effect))
     assert effect.flow.left.tolist() == [500, 450, 450]
     assert effect.missing["x"] == frame.x[50:].isna().sum()
+    seen, row = frame[50:].query("t == 1").x, effect.table_one().loc["x"]
+    assert row["t = 1"] == f"{seen.mean():.2f} ({seen.std():.2f})"
+    assert row["missing"] == effect.missing["x"]
     assert "random" in effect.assumptions[-1] and "Rubin's rules" in effect.describe()
     assert effect.means[1] - effect.means[0] == pytest.approx(effect.value)
     assert effect.arms["value"].diff().iloc[1] == pytest.approx(effect.value)
@@ -120,7 +123,7 @@ def test_curves_are_pooled():
 
 
 def test_related_effects_are_pooled(data):
-    frame = data.assign(m=data.t + np.cos(data.index))
+    frame = data.assign(m=data.t / 2 + np.random.default_rng(1).normal(size=500))
     graph = cg.Graph("{x z g} -> {t m y}; t -> m -> y; t -> y")
     frame["y"] += frame.m
     effect = cg.estimate(cg.identify(graph, "t", "y", through="m"), frame, **FEW)
