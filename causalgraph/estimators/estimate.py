@@ -117,7 +117,7 @@ def answer(request: Request) -> Effect:
     for each in progress(requests, "Imputations", request.options.imputations):
         effects.append(effect := _answer(each, analysis or analysis_for(each)))
         analysis = analysis or reusable(each, effect.fit)
-        effect.fit.sample.sum(lambda block: block.memo.clear() or 0)  # or all would stay in memory
+        effect.fit.sample.rows.sum(lambda block: block.memo.clear())  # or memory would pile up
     if len(effects) > 1:
         return pooled(effects)
     return effects[0]

@@ -145,7 +145,7 @@ def _donors(request: Request, frame: pd.DataFrame, gappy: list[str]) -> Iterator
     estimand, options = request.estimand, request.options
     labels = list(filter(None, [options.survey_strata, options.cluster]))
     coded = {*options.categorical, *labels}
-    variables = {str(name): _variable(frame[name], name in coded) for name in sorted(frame)}
+    variables = {name: _variable(frame[name], name in coded) for name in sorted(frame.columns)}
     cluster = frame.groupby(labels, observed=True).ngroup().to_numpy() if options.cluster else None
     if options.cluster not in estimand.columns:
         variables.pop(options.cluster or "", None)
@@ -161,7 +161,7 @@ def _donors(request: Request, frame: pd.DataFrame, gappy: list[str]) -> Iterator
             raise DataError(problem)
         if problem:
             del variables[name]
-    known = {name: np.arange(len(frame)) for name in gappy}
+    known: dict[str, Ints] = {name: np.arange(len(frame)) for name in gappy}
     if cluster is not None:
         variables |= _from_clusters(variables, outcomes, cluster, known)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ _MUST_AGREE: dict[str, Callable[[Effect], object]] = {
     "number of rows": lambda effect: effect.n + effect.n_dropped,
     "subgroup": lambda effect: (rows := effect.request.subgroup) and (rows.column, rows.level),
     **{
-        name: lambda effect, name=name: getattr(effect.request.options, name)  # type: ignore[misc]
+        name: lambda effect, name=name: getattr(effect.request.options, name)
         for name in (
             "event",
             "duration",
@@ -112,7 +112,8 @@ def pooled(effects: Sequence[Effect]) -> Effect:
     }
     if "confidence_set" in own:
         own["confidence_set"] = (interval.ci,)
-    whole = _pooled_class(type(first))(**own)
+    kind: Any = type(first)
+    whole = _pooled_class(kind)(**own)
     groups = {key: pooled([each.groups[key] for each in effects]) for key in keys}
     for column in options.groupings if groups else ():
         is_one = isinstance(options.by, str)
@@ -188,7 +189,7 @@ class _Pooled:
         are_risks = first.fit.sample.is_binary and first.scale != "rmst"
         return pooled_means([each.arms for each in self.imputed], first.df, self.level, are_risks)
 
-    @cached_property
+    @property
     def _curves(self) -> pd.DataFrame:
         tables = [each.curves.set_index(["arm", "time"]) for each in self.imputed]
         # Trimming can leave each data set its own times, between which a curve is level.

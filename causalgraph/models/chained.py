@@ -308,7 +308,7 @@ class _Chain:
         chosen = (chances < lots).sum(axis=0), np.arange(len(rows))
         column.state[rows] = candidates[chosen]
         features = column.table[:, candidates[chosen]]
-        for at, values in zip(column.features, features, strict=True):
+        for at, values in zip(column.features.tolist(), features, strict=True):
             x[at, rows] = values
         for at, own, other in products:
             x[at, rows] = features[own] * other

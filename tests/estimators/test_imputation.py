@@ -116,6 +116,7 @@ def test_a_pooled_effect_is_a_whole_effect(data, tmp_path):
 
 def test_curves_are_pooled():
     effect = cg.estimate(ESTIMAND, study("survival", 500, 0), **FEW, **keywords("survival"))
+    effect = pickle.loads(pickle.dumps(effect))
     curves = [each.curves for each in effect.imputed]
     assert effect.curves.risk.to_numpy() == pytest.approx(np.mean([c.risk for c in curves], axis=0))
     assert (effect.curves.high >= np.mean([each.high for each in curves], axis=0) - 1e-12).all()
