@@ -20,6 +20,8 @@ def flow_of(request: Request, fit: Fit) -> pd.DataFrame:
     given = getattr(fit, "given", None) or fit.sample
     criteria = [] if request.subgroup else criteria_of(request.source)
     lost = {f"not eligible (needs: {each.words})": each.counts[1] for each in criteria}
+    if criteria and (repeats := criteria[-1].counts[0] - fit.n - fit.n_dropped):
+        lost["further rows of a unit"] = repeats
     unusable = incomplete = min(given.n_given - given.n, fit.n_dropped)
     if unusable and given.is_weighted:
         is_dropping = request.options.missing == "drop"

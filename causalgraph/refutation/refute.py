@@ -12,6 +12,7 @@ from causalgraph.errors import (
     MethodError,
     advised,
     listing,
+    prefixed,
     require_choice,
     require_whole,
 )
@@ -100,7 +101,7 @@ def _run(check: Check, effect: Effect, trial: Trial) -> Verdict:
         verdict = others[0] if 2 * len(others) > len(verdicts) else verdict
         place = f"Failed in {len(verdicts) - len(others)} of {len(verdicts)} imputations. In one"
         place += " of the others" * (verdict.status != "failed")
-    return replace(verdict, message=f"{place}: {verdict.message}")
+    return replace(verdict, message=prefixed(f"{place}: ", verdict.message))
 
 
 def default_checks(effect: Effect) -> tuple[Check, ...]:

@@ -176,10 +176,6 @@ def _read(request: Request) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index
     ]
     names = list(dict.fromkeys([*design.columns, *fixed, *options.categorical]))
     table = request.source.table(names, identifiers=[design.unit, *options.design_columns])
-    frame, places, periods, units, _ = placed(
-        table.whole("A longitudinal design"), design.unit, design.period, options.missing == "drop"
-    )
-    row, who = _grid(places, periods, units), places % len(units)
     # Rows chosen by what changes would pass for dropout, and might be chosen by the treatment.
     for name in options.where or ():
         if name != design.period:
@@ -187,6 +183,10 @@ def _read(request: Request) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index
             labelled = whole.whole("A longitudinal design").dropna(subset=design.unit)
             codes, labels = pd.factorize(labelled[design.unit])
             require_fixed(labelled[name], codes, pd.Index(labels, name=design.unit))
+    frame, places, periods, units, _ = placed(
+        table.whole("A longitudinal design"), design.unit, design.period, options.missing == "drop"
+    )
+    row, who = _grid(places, periods, units), places % len(units)
     for name in fixed:
         require_fixed(frame[name], who, units)
     constant = {n for n in [*design.covariates, design.outcome] if not changing(frame[n], who).size}
