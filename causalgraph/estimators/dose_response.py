@@ -35,13 +35,13 @@ from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.dose.effect import DoseFit
 from causalgraph.estimators.effect import remarks
 from causalgraph.estimators.estimate import judge_positivity
-from causalgraph.estimators.flow import not_eligible
+from causalgraph.estimators.flow import not_eligible, require_baseline
 from causalgraph.estimators.imputation import completed, offering_imputation
 from causalgraph.estimators.method import Method, Request
 from causalgraph.estimators.methods import MethodName, method_for
 from causalgraph.estimators.options import Missing, Options, as_doses
 from causalgraph.estimators.scores import Task
-from causalgraph.estimators.subgroups import among_eligible, require_baseline
+from causalgraph.estimators.subgroups import among_eligible
 from causalgraph.identification import Estimand
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import quantile, wilson

@@ -1,13 +1,50 @@
-"""The flow of rows from the data to an estimate, and the blanks among them, as STROBE asks."""
+"""The flow of rows from the data to an estimate: which may be chosen, and which were lost."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import pandas as pd
 
 from causalgraph.data.schema import Tally, survey
 from causalgraph.data.source import criteria_of
+from causalgraph.errors import MethodError
 from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.method import Request
+from causalgraph.estimators.options import Options
+from causalgraph.identification import Estimand, adjustment_problem
+
+
+def require_baseline(estimand: Any, options: Options) -> None:
+    """Raise if choosing rows by the columns of `where` or `by` would bias the effect."""
+    estimand = getattr(estimand, "estimand", estimand)  # a network's, of one unit
+    chosen = list(options.where or ())
+    roles = {*getattr(estimand, "treatments", [estimand.treatment]), estimand.outcome}
+
+    def problem(columns: list[str]) -> str | None:
+        is_graphical = columns and isinstance(estimand, Estimand)
+        return adjustment_problem(estimand, columns) if is_graphical else None
+
+    if named := [column for column in chosen if column in roles]:
+        raise MethodError(
+            f"where= names {named[0]!r}, the treatment or the outcome, and rows chosen by those "
+            "would bias the effect. To compare two of several levels, pass treated= and control=."
+        )
+    if why := problem(chosen):
+        raise MethodError(
+            f"where= would bias the effect: {why} Choose rows by something that was fixed before "
+            "the treatment."
+        )
+    for column in options.groupings:
+        if column in roles:
+            raise MethodError(
+                f"by={column!r} is the treatment or the outcome. Name another column."
+            )
+        if why := problem([*chosen, column]):
+            raise MethodError(
+                f"by={column!r} would bias the effects within its levels: {why} "
+                "Group by something that was fixed before the treatment."
+            )
 
 
 def not_eligible(request: Request) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from functools import cache
@@ -84,13 +85,7 @@ def pooled(effects: Sequence[Effect]) -> Effect:
         found: list[Any] = [each.related[name] for each in effects]
         refusal = next((each for each in found if not isinstance(each, Effect)), None)
         related[name] = refusal or pooled(found)
-    # Caveats differ in their numbers, so later data sets add only those of a new category.
-    caveats = list(first.caveats)
-    for each in effects:
-        known = {caveat.category for caveat in caveats}
-        caveats += [
-            c.within("In some imputations") for c in each.caveats if c.category not in known
-        ]
+    caveats = _caveats(effects)
     keys = [key for key in first.groups if all(key in each.groups for each in effects)]
     if lost := {key for each in effects for key in each.groups}.difference(keys):
         caveats.append(
@@ -128,6 +123,17 @@ def _as_asked(request: Request) -> Request:
         return request
     subgroup: Any = request.subgroup and as_given(request.subgroup)
     return replace(request.with_options(missing="impute"), source=source, subgroup=subgroup)
+
+
+def _caveats(effects: Sequence[Effect]) -> list[Caveat]:
+    """The first effect's, and those of any other category that at least half the effects have."""
+    caveats = list(effects[0].caveats)
+    counts = Counter(kind for each in effects for kind in {c.category for c in each.caveats})
+    for each in effects:
+        known = {caveat.category for caveat in caveats}
+        new = [caveat for caveat in each.caveats if caveat.category not in known]
+        caveats += [caveat for caveat in new if 2 * counts[caveat.category] >= len(effects)]
+    return caveats
 
 
 def _covariance(effects: Sequence[Effect], interval: Interval) -> Covariance:

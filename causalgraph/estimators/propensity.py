@@ -19,9 +19,9 @@ from causalgraph.diagnostics.positivity import support_of, unsupported_share
 from causalgraph.diagnostics.targets import TARGETS, chances, in_arm
 from causalgraph.display.text import Printable, number
 from causalgraph.errors import MethodError, warn_of
+from causalgraph.estimators.flow import require_baseline
 from causalgraph.estimators.options import Missing, Options
 from causalgraph.estimators.scores import Task, fit_score
-from causalgraph.estimators.subgroups import require_baseline
 from causalgraph.identification import Estimand
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates

@@ -12,13 +12,11 @@ import pandas as pd
 from causalgraph.data.block import Ints, Mask
 from causalgraph.data.schema import Cells, refuse_gaps, survey
 from causalgraph.data.source import Subgroup, criteria_of
-from causalgraph.errors import CausalGraphError, Caveat, DataError, MethodError, advised
+from causalgraph.errors import CausalGraphError, Caveat, DataError, advised
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.method import Request
 from causalgraph.estimators.methods import analysis_for
-from causalgraph.estimators.options import Options
-from causalgraph.identification import Estimand, adjustment_problem
 from causalgraph.inference.intervals import WALD, equality_p_value, quantile
 from causalgraph.values import FrozenDict
 
@@ -156,35 +154,3 @@ def _equality(effects: list[Effect]) -> float:
     shared *= len(shared) == len(effects)
     strata = max(1, *(each.covariance.strata for each in effects))
     return equality_p_value(values, np.array(errors), df, shared, strata)
-
-
-def require_baseline(estimand: Any, options: Options) -> None:
-    """Raise if choosing rows by the columns of `where` or `by` would bias the effect."""
-    estimand = getattr(estimand, "estimand", estimand)  # a network's, of one unit
-    chosen = list(options.where or ())
-    roles = {*getattr(estimand, "treatments", [estimand.treatment]), estimand.outcome}
-
-    def problem(columns: list[str]) -> str | None:
-        is_graphical = columns and isinstance(estimand, Estimand)
-        return adjustment_problem(estimand, columns) if is_graphical else None
-
-    if named := [column for column in chosen if column in roles]:
-        raise MethodError(
-            f"where= names {named[0]!r}, the treatment or the outcome, and rows chosen by those "
-            "would bias the effect. To compare two of several levels, pass treated= and control=."
-        )
-    if why := problem(chosen):
-        raise MethodError(
-            f"where= would bias the effect: {why} Choose rows by something that was fixed before "
-            "the treatment."
-        )
-    for column in options.groupings:
-        if column in roles:
-            raise MethodError(
-                f"by={column!r} is the treatment or the outcome. Name another column."
-            )
-        if why := problem([*chosen, column]):
-            raise MethodError(
-                f"by={column!r} would bias the effects within its levels: {why} "
-                "Group by something that was fixed before the treatment."
-            )
