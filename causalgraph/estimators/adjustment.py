@@ -152,7 +152,7 @@ class AdjustingMethod(Method):
         if isinstance(model := self.score_model(), str) or hasattr(model, "predict_proba"):
             raise MethodError(
                 f"propensity={model!r} gives chances of levels, and {name!r} is a dose. Give a "
-                f"model of its mean: Spline, Linear or a scikit-learn regressor.{levels}"
+                f"model of its mean: Auto, Linear or a scikit-learn regressor.{levels}"
             )
 
     def _two_arms(self, sample: Sample, target: Target) -> Sample:

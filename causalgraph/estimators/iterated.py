@@ -136,7 +136,7 @@ class Step:
             sample = sample.with_treatment()
             models = replace(models, always=(*models.always, sample.treatment))
         if shares and sample.arms:
-            score = self.score if self._varies else None
+            score = self.score if self._varies and models.propensity is not None else None
             sample = sample if self._varies else replace(sample, treatment="", arms=())
         is_chance = sample.is_binary and (
             is_outcome or (isinstance(model, Logit) and not models.is_weighted)

@@ -105,7 +105,7 @@ def gives_chances(learner: Any) -> bool:
     """Whether the learner can be a model of classes."""
     from sklearn.base import is_classifier
 
-    return bool(is_classifier(learner) or hasattr(learner, "predict_proba"))
+    return bool(hasattr(learner, "predict_proba") or is_classifier(learner))
 
 
 def _seeded(learner: Any, seed: int) -> Any:

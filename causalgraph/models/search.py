@@ -49,7 +49,7 @@ class Selection:
     variables: Sequence[Variable]
     products: dict[Product, float] = field(default_factory=dict)
     categories: dict[str, AsCategory] = field(default_factory=dict)
-    base_fits: list[Glm] = field(default_factory=list)  # of each response, before any new term
+    fits: list[list[Glm]] = field(default_factory=list)  # each response's, round by round
 
     def added_to(self, basis: Basis) -> Basis:
         """The basis with the chosen terms."""
@@ -63,12 +63,14 @@ class Selection:
         )
 
     def starts(self, basis: Basis) -> list[Floats] | None:
-        """The base fits' coefficients in a wider basis, if they are a good start."""
-        if not self.base_fits or any(
-            f.is_separated or not basis.holds(f.basis) for f in self.base_fits
-        ):
-            return None
-        return [fit.basis.embedded(fit.coef, basis) for fit in self.base_fits]
+        """Each response's coefficients from its last fit that the basis holds, if all have one."""
+        found = []
+        for fits in self.fits:
+            usable = [fit for fit in fits if not fit.is_separated and basis.holds(fit.basis)]
+            if not usable:
+                return None
+            found.append(usable[-1].basis.embedded(usable[-1].coef, basis))
+        return found or None
 
 
 def search(
@@ -88,8 +90,8 @@ def search(
         found = _Search(sample, base, response, variables, most_factors).run(cycles)
         chosen.products |= found.products
         chosen.categories |= found.categories
-        chosen.base_fits += found.base_fits
-    return chosen if len(chosen.base_fits) == len(responses) else replace(chosen, base_fits=[])
+        chosen.fits += found.fits
+    return chosen if len(chosen.fits) == len(responses) else replace(chosen, fits=[])
 
 
 def one_against_rest(responses: Sequence[Response]) -> Iterator[Response]:
@@ -125,7 +127,7 @@ class _Search:
         self.block = block if response.rows is None else block.take(response.rows(block))
         self.sample, self.response = sample.with_rows(self.block), replace(response, rows=None)
         self.base, self.variables, self.most_factors = base, variables, most_factors
-        self.chosen = Selection(variables)
+        self.chosen = Selection(variables, fits=[[]])
         self.without_arm = Products(variables, ()).without_arm
         self.is_by_cluster = sample.treatment in sample.by_cluster
 
@@ -133,8 +135,7 @@ class _Search:
         """Add and drop terms until none is worth its cost."""
         if not len(self.block):
             return self.chosen
-        fit, products = self._fit(None), self.chosen.products
-        self.chosen.base_fits.append(fit)
+        fit, products = self._fit(), self.chosen.products
         room = int(min(_MOST_TERMS, fit.rows * fit.rarest / 3 - fit.rank))
         numbers = [each for each in self.variables if Shape.SCORE in each.shapes]
         for turn in range(
@@ -153,15 +154,21 @@ class _Search:
                     and gain < _LEAST_GAIN
                 ):
                     break
-            fit = self._fit(fit)
+            fit = self._fit()
         return self.chosen
 
-    def _fit(self, last: Glm | None) -> Glm:
-        basis, starts = self.chosen.added_to(self.base), None
-        if last and not last.is_separated and basis.holds(last.basis):
-            starts = [last.basis.embedded(last.coef, basis)]
-        options = {"pseudo_rows": PSEUDO_ROWS, "tolerance": REFIT_TOLERANCE}
-        return fit_glms(self.sample, basis, [self.response], starts, **options)[0]  # type: ignore[arg-type]
+    def _fit(self) -> Glm:
+        basis = self.chosen.added_to(self.base)
+        (fit,) = fit_glms(
+            self.sample,
+            basis,
+            [self.response],
+            self.chosen.starts(basis),
+            pseudo_rows=PSEUDO_ROWS,
+            tolerance=REFIT_TOLERANCE,
+        )
+        self.chosen.fits[0].append(fit)
+        return fit
 
     def _evaluate(self, products: Iterable[Product]) -> Floats:
         return Products(self.variables, tuple(products))(self.block)

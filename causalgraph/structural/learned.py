@@ -1,4 +1,4 @@
-"""Mechanisms fitted to data, with the default `Spline` model."""
+"""Mechanisms fitted to data, with the default `Auto` model."""
 
 from __future__ import annotations
 
@@ -18,10 +18,9 @@ from causalgraph.display.text import number
 from causalgraph.errors import Caveat, DataError, NotIdentifiable, OverlapError, listing
 from causalgraph.graph import Graph
 from causalgraph.graph.declaration import Declaration
-from causalgraph.models import Spline
+from causalgraph.models import Auto
 from causalgraph.models.families import Family, classes
 from causalgraph.models.fitted import Fitted, Given, Response
-from causalgraph.models.fitting import fit_models
 from causalgraph.models.glm import Glm
 from causalgraph.models.precision import fit_precision
 from causalgraph.structural.calling import Parents
@@ -88,8 +87,7 @@ def learn(sample: Sample, node: str, parents: Sequence[str]) -> Mechanism:
 
 def _fit(sample: Sample, node: str, family: Family) -> Glm:
     response = Response(repr(node), family, lambda block: block.columns[node])
-    (fit,) = fit_models(Spline(), sample, [response], "outcome")
-    assert isinstance(fit, Glm)
+    (fit,) = Auto().fit(sample, [response])
     fit.require_spare_rows("Add rows, or give the node fewer parents.")
     return fit
 

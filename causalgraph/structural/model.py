@@ -89,7 +89,7 @@ class StructuralModel(Printable, Result):
         missing_codes: Mapping[str, Sequence[Any]] | None = None,
         missing: Literal["error", "drop"] = "error",
     ) -> StructuralModel:
-        """Learn each node from its parents, with the `Spline` model.
+        """Learn each node from its parents, with the `Auto` model.
 
         A number is a mean plus noise like the data's own, within the data's support. A category
         follows a logit. Text, columns with two values and those in `categorical` are categories.

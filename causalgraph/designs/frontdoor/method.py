@@ -62,7 +62,7 @@ class FrontdoorFit(TracedFit):
 class Frontdoor(Method):
     """The front-door formula: the default for a front-door estimand.
 
-    It uses exact cells where the mediators and covariates have few values, and `Spline`
+    It uses exact cells where the mediators and covariates have few values, and `Auto`
     regressions otherwise. The mediators' effect may differ with the treatment.
 
     >>> cells = pd.DataFrame({"t": [0, 0, 1, 1], "m": [0, 1, 0, 1], "y": [0, 4, 1, 5]})

@@ -17,7 +17,7 @@ from causalgraph.diagnostics.positivity import (
 )
 from causalgraph.errors import DataError, OverlapError, listing
 from causalgraph.estimators.scores import Task, fit_score
-from causalgraph.models import Linear, Spline
+from causalgraph.models import Auto, Linear, Spline
 from causalgraph.models.families import Family
 from causalgraph.models.fitted import Response
 
@@ -40,15 +40,15 @@ def choose_plan(sample: Sample, mediators: Sequence[str], covariates: Sequence[s
             f"The mediator {listing(map(repr, mediators))} has one value in every row, so it can "
             "carry no effect. Check the column, and the graph."
         )
-    smooth = Plan(sample, Spline(), tuple(mediators), tuple(covariates))
-    if not sample.arms:
-        return smooth
+    if not sample.arms:  # the formula for a dose needs it to be straight in every product
+        return Plan(sample, Spline(), tuple(mediators), tuple(covariates))
+    smooth = Plan(sample, Auto(), tuple(mediators), tuple(covariates))
     coded = [m for m in mediators if m in sample.levels or _is_code(sample, block, m, counts[m])]
     if coded:
         joint = _cells(block, coded)
         _require_every_arm(sample, block, coded, joint)
         numbers = (name for name in mediators if name not in coded)
-        smooth = Plan(_with(sample, _JOINT, joint), Spline(), (_JOINT, *numbers), tuple(covariates))
+        smooth = Plan(_with(sample, _JOINT, joint), Auto(), (_JOINT, *numbers), tuple(covariates))
     if any(count > _MOST_CELL_VALUES and n not in sample.levels for n, count in counts.items()):
         return smooth
     cells = _cells(block, list(counts))
@@ -76,7 +76,7 @@ def supports(plan: Plan, task: Task) -> list[Support]:
     found = [_outside_range(plan.sample, name) for name in numbers]
     if plan.covariates:
         sample = replace(plan.sample, covariates=plan.covariates)
-        support = support_of(sample, fit_score(sample.pilot, Spline(), task), task.target)
+        support = support_of(sample, fit_score(sample.pilot, Auto(), task), task.target)
         way_out = "Keep the rows in which either treatment was possible."
         found.append(replace(support, way_out=way_out, alternatives=None))
     return found

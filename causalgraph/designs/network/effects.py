@@ -21,7 +21,7 @@ from causalgraph.estimators.effect import Effect, effect_table
 from causalgraph.estimators.method import Request
 from causalgraph.inference.covariance import Covariance, sandwich
 from causalgraph.inference.intervals import Interval
-from causalgraph.models import Spline
+from causalgraph.models import Auto
 from causalgraph.models.fitting import is_flexible
 
 if TYPE_CHECKING:
@@ -190,7 +190,7 @@ def _spillover_within(
     odds = {"[log odds of exposure]": np.log(chance / (1 - chance))}
     sample = neighbours.added(sample, odds, flexible=is_flexible(*method.models()))
     if isinstance(method.score_model(), str):  # known scores are of treatment, not of exposure
-        method = replace(method, propensity=Spline())  # type: ignore[call-arg]
+        method = replace(method, propensity=Auto())  # type: ignore[call-arg]
     fit = _fit_on_network(ExposureEffect, request, method, sample, neighbours)
 
     units = rows.gather(lambda block: neighbours.places[block.row])

@@ -21,7 +21,7 @@ from causalgraph.errors import MethodError
 from causalgraph.estimators.method import Request
 from causalgraph.estimators.options import Options
 from causalgraph.estimators.scores import Task, fit_score
-from causalgraph.models import Spline
+from causalgraph.models import Auto
 from causalgraph.models.fitting import AnyModel, is_flexible
 from causalgraph.models.model import Model
 
@@ -141,7 +141,7 @@ def _read(source: Source, options: Options, network: Any, model: AnyModel) -> Ne
 
     described = complete_in(network.adjustment, [model] if isinstance(model, str) else [])
     summaries = _summaries(ties, described)
-    model, own = Spline() if model is None else model, len(described.covariates)
+    model, own = Auto() if model is None else model, len(described.covariates)
     described = _with_columns(described, summaries, everyone, is_flexible(model))
     for column in described.covariates[own:]:
         model = model.including(column) if isinstance(model, Model) else model
