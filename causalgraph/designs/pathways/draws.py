@@ -101,5 +101,7 @@ def _donors(step: Step, names: Sequence[str]) -> list[Ints]:
     for arm in (0, 1):
         points = np.array([*(mean.at(arm).values for mean in means), ties]).T
         pool = np.flatnonzero(block.t == arm)
-        found.append(pool[KDTree(points[pool]).query(points, min(_DONORS, len(pool)))[1]].T)
+        nearest = pool[KDTree(points[pool]).query(points, min(_DONORS + 1, len(pool)))[1]].T
+        # A row must not draw its own values, which go with the rest of it.
+        found.append(np.where(nearest[:-1] == block.row, nearest[-1], nearest[:-1]))
     return found
