@@ -198,22 +198,22 @@ class Step:
 
     def chance(self, levels: Levels) -> Traced:
         """Each unit's chance of an arm."""
-        return self.as_weight(self._propensity.chance(levels))
+        return self.as_known(self._propensity.chance(levels))
 
     def retention(self, levels: Levels) -> Traced:
         """Each unit's chance of staying, with the treatment at these levels."""
         if self.stays is None:
             return Traced(1.0)
-        return self.as_weight(self._staying.chance(1, {self.sample.treatment: self._each(levels)}))
+        return self.as_known(self._staying.chance(1, {self.sample.treatment: self._each(levels)}))
 
     def follows(self, levels: Levels) -> Mask:
         """Which units got these arms, and stayed. Any dose counts."""
         got = self.treatment == levels if self.sample.arms else ~np.isnan(self.treatment)
         return got if self.stays is None else got & self.stays
 
-    def as_weight(self, chance: Traced) -> Traced:
-        """Chances as weights use them: known, if the outcome model is flexible."""
-        return Traced(chance.values) if self.models.is_orthogonal else chance
+    def as_known(self, fitted: Traced) -> Traced:
+        """Fitted values as a doubly robust estimate uses them: known, if it is orthogonal."""
+        return Traced(fitted.values) if self.models.is_orthogonal else fitted
 
     def _each(self, levels: Levels) -> Array:
         return np.broadcast_to(np.asarray(levels, int if self.sample.arms else float), self.size)

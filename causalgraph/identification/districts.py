@@ -11,12 +11,12 @@ them all. A formula is then about the selected units, but a hedge is no longer a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 
 from causalgraph.errors import listing
 from causalgraph.graph import Graph
-from causalgraph.graph.dag import UNNAMED, Dag
+from causalgraph.graph.dag import UNNAMED, Adjacency, Dag
 
 _SELECTION = f"{UNNAMED}selection"
 
@@ -39,67 +39,77 @@ class Projection:
 
     def __init__(self, graph: Graph, treatments: Set[str], outcome: str, kept: Set[str]) -> None:
         dag, self.outcome = graph.dag, outcome
-        upstream, sampled = dag.ancestors([outcome]), dag.ancestors(graph.marks["selected"])
-        causes: dict[str, set[str]] = {}
-        for node in filter(upstream.__contains__, dag.order()):
-            causes[node] = {_SELECTION} if node in sampled else set()
-            for parent in dag.parents[node]:
-                causes[node] |= {parent} if parent in kept else {parent, *causes[parent]}
-        self.order = [node for node in causes if node in kept]
+        upstream = dag.ancestors([outcome])
+        sampled = sorted(dag.ancestors(graph.marks["selected"]) & upstream)
+        self.dag = Dag(
+            {**dag.parents, _SELECTION: [], **{n: [*dag.parents[n], _SELECTION] for n in sampled}},
+            {**dag.children, _SELECTION: sampled},
+        )
+        self.order = [node for node in dag.order() if node in upstream and node in kept]
+        self.hidden = (upstream - kept) | {_SELECTION}
         self.treatments = treatments & upstream
-        edges = [(cause, node) for node in self.order for cause in sorted(causes[node])]
-        self.hidden = {cause for cause, _ in edges} - kept
-        self.dag = Dag.from_edges([*self.order, *self.hidden], edges, ())
         self.relevant = self.ancestors({outcome}, set(self.order) - treatments)
 
     def ancestors(self, nodes: Set[str], within: Set[str]) -> set[str]:
-        """The nodes and their ancestors, along paths that stay `within` a set."""
+        """The nodes and their ancestors, along paths whose kept nodes lie `within` a set."""
         found = frontier = set(nodes)
+        seen = set[str]()
         while frontier:
-            frontier = {p for n in frontier for p in self.dag.parents[n] if p in within} - found
+            frontier = (self._beyond(frontier, self.dag.parents, seen) & within) - found
             found |= frontier
         return found
 
     def district(self, nodes: Set[str], within: Set[str]) -> set[str]:
         """The nodes and all that hidden causes join to them `within` a set."""
         found = frontier = set(nodes)
+        seen = set[str](), set[str]()
         while frontier:
-            causes = {p for node in frontier for p in self.dag.parents[node] if p in self.hidden}
-            frontier = {c for p in causes for c in self.dag.children[p] if c in within} - found
+            frontier = (self._siblings(frontier, *seen) & within) - found
             found |= frontier
         return found
 
-    def descents(self) -> Iterator[Descent]:
-        """The way to each district that the effect needs."""
-        measured, seen = set(self.order), set[str]()
+    def descents(self, among: Set[str]) -> Iterator[Descent]:
+        """The way to each district that the effect needs, `among` some whole districts."""
+        seen = set[str]()
         for node in self.order:
-            if node in self.relevant and node not in seen:
+            if node in self.relevant and node in among and node not in seen:
                 seen |= (goal := self.district({node}, self.relevant))
-                sets = [self.district(goal, measured)]
+                sets = [self.district(goal, among)]
                 while (upstream := self.ancestors(goal, sets[-1])) != sets[-1]:
                     sets += [upstream, self.district(goal, upstream)]
                 yield Descent(goal, sets)
 
     def hedge(self) -> str | None:
         """The first hedge in words, or None if a formula exists."""
-        found = next((each for each in self.descents() if each.is_hedge), None)
-        if found is None:
+        descents = self.descents(self.district(self.treatments, set(self.order)))
+        if (found := next((each for each in descents if each.is_hedge), None)) is None:
             return None
         members = found.sets[-1]
-        joined = {
-            " <-> ".join(ends)
-            for cause in self.hidden
-            if len(ends := [node for node in self.dag.children[cause] if node in members]) > 1
-        }
-        is_selected = _SELECTION in self.hidden
-        causes = "Hidden causes or selection" if is_selected else "Hidden causes"
+        treatment = min(members & self.treatments)
+        sibling = min(self._siblings({treatment}, set(), set()) & members - {treatment})
+        verdict, causes = "No formula exists", "Hidden causes"
+        if self.dag.children[_SELECTION]:
+            verdict, causes = "The ID algorithm finds no formula", "Hidden causes or selection"
         return (
-            f"{'The ID algorithm finds no formula' if is_selected else 'No formula exists'}: "
-            f"{listing(sorted(members))} form a hedge. {causes} "
-            f"join them all ({listing(sorted(joined))}), so the effect of "
-            f"{listing(sorted(members & self.treatments))} on {listing(sorted(found.goal))} cannot "
-            "be told from that of those causes."
+            f"{verdict}: {listing(sorted(members))} form a hedge. {causes} join them all, as in "
+            f"{treatment} <-> {sibling}, so the effect of {treatment} on "
+            f"{listing(sorted(found.goal))} cannot be told from that of those causes."
         )
+
+    def _siblings(self, nodes: Set[str], above: set[str], below: set[str]) -> set[str]:
+        """What shares a hidden cause with the nodes. Hidden nodes are passed once each way."""
+        causes = self._beyond(nodes, self.dag.parents, above) & self.hidden
+        return self._beyond(causes, self.dag.children, below)
+
+    def _beyond(self, nodes: Iterable[str], links: Adjacency, seen: set[str]) -> set[str]:
+        """All that links lead to, passing only through hidden nodes that were not yet `seen`."""
+        queue, found = [*nodes], set()
+        for other in (other for node in queue for other in links[node] if other not in seen):
+            found.add(other)
+            if other in self.hidden:
+                seen.add(other)
+                queue.append(other)
+        return found
 
 
 def hedge(graph: Graph, treatments: Set[str], outcome: str) -> str | None:

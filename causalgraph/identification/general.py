@@ -112,7 +112,10 @@ class General(Pathway):
 
 def _derived(projection: Projection) -> Formula:
     algebra = Algebra(projection.dag, projection.order)
-    factors = (_factor(algebra, projection.order, each) for each in projection.descents())
+    factors = (
+        _factor(algebra, projection.order, each)
+        for each in projection.descents(set(projection.order))
+    )
     return algebra.summed(projection.relevant - {projection.outcome}, product(factors))
 
 

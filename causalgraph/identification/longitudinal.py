@@ -149,7 +149,9 @@ class Longitudinal(Question):
             for step in steps
         }
         rules = {a: {node for node in known[a] if self._places[node][0] in reads} for a in steps}
-        fixed = {node for node, (name, _) in self._places.items() if name in selected}
+        fixed = {
+            node for node, (name, _) in self._places.items() if name in {*selected, self.period}
+        }
         for at, step in enumerate(steps):
             cut = under_plan(dag, steps[at:], rules)
             if path := open_path(cut, {step}, {self.outcome}, known[step] | fixed):

@@ -65,7 +65,7 @@ def dependence(step: Step, first: Sequence[str], second: Sequence[str]) -> Trace
             apart, given = (
                 step.classify(listing(own), cells, cells.max() + 1, also) for also in ((), other)
             )
-            return step.as_weight(apart.chance(cells) / given.chance(cells))
+            return step.as_known(apart.chance(cells) / given.chance(cells))
     if not isinstance(step.models.outcome, Model) or step.models.folds:
         raise MethodError(
             f"{listing([*first, *second])} take too many values for the weights that a "

@@ -84,7 +84,9 @@ class LongitudinalAnalysis:
             raise DataError(
                 f"The data hold one {design.period}, and the outcome needs a later one."
             )
-        baseline = _baseline(design, constant, len(periods))
+        baseline, first = _baseline(design, constant, len(periods)), np.empty(len(frame), int)
+        first[row[row >= 0]] = np.broadcast_to(row[0], row.shape)[row >= 0]
+        frame = frame.assign(**{name: frame[name].array.take(first) for name in baseline})
 
         # The outcome may be blank in any row, and the other columns only after the last step.
         alone = replace(options, missing="weight", weights=None, cluster=None, second_cluster=None)

@@ -11,8 +11,8 @@ from the mediators (Díaz, Hejazi, Rudolph and van der Laan 2021).
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import add
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -34,7 +34,7 @@ from causalgraph.designs.pathways.weights import (
 )
 from causalgraph.diagnostics.positivity import WARN_ABOVE, Support
 from causalgraph.display.text import number
-from causalgraph.errors import CausalGraphError, DataError, MethodError, listing, prefixed
+from causalgraph.errors import DataError, MethodError, listing, prefixed
 from causalgraph.estimators.effect import Effect, effect_table
 from causalgraph.estimators.fit import Fit, whose_rows
 from causalgraph.estimators.iterated import Conditional, Step, TracedFit, renumbered, solved
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 WORLDS = ((0, 0), (1, 0), (1, 1))  # the treatment of the outcome, and that of the mediators
+_SHARED = ("sample", "values", "influence", "weights", "groups", "comparison", "population")
 _FEWEST_ROWS = 5
 # A model can reach along a number. These shares warn and refuse, as for the front door.
 _NUMBERS_APART = 0.05, 0.5
@@ -221,36 +222,31 @@ class MediationAnalysis:
         steps = worlds.reweightings()
         names = sample.arms or [number(level) for level in levels]
         sampling = sample.gather(lambda block: block.w)
-        shared: dict[str, Any] = {
-            "sample": sample,
-            "values": values,
-            "influence": influence,
-            "weights": np.array([worlds.weights(a, a)[1].values * sampling for a in (0, 1)]),
-            "groups": np.array([[True, False], [True, True], [False, True]]),
-            "comparison": f"{sample.label(sample.treatment)} = {names[1]} against {names[0]}",
-            "population": f"all {sample.n:,} rows{whose_rows(sample, options)}",
-        }
-        kind = estimand.mediation
-        related: Mapping[str, Fit | CausalGraphError] = {
-            "direct effect": PartFit(**shared, noun=f"{kind} direct effect", pair=(0, 1)),
-            "indirect effect": PartFit(
-                **shared, noun=f"{kind} indirect effect, through {mediators},", pair=(1, 2)
-            ),
-            "proportion mediated": ProportionFit(**shared, noun="proportion mediated"),
-        }
-        is_robust = models.is_weighted and sample.arms
+        kind, is_robust = estimand.mediation, bool(models.is_weighted and sample.arms)
         fit = MediationFit(
-            **shared,
+            sample=sample,
+            values=values,
+            influence=influence,
+            weights=np.array([worlds.weights(a, a)[1].values * sampling for a in (0, 1)]),
+            groups=np.array([[True, False], [True, True], [False, True]]),
+            comparison=f"{sample.label(sample.treatment)} = {names[1]} against {names[0]}",
+            population=f"all {sample.n:,} rows{whose_rows(sample, options)}",
             levels=levels,
-            related=related,
             notes=worlds.notes(),
             models=models,
             steps=steps,
             supports=[_support(step, estimand.mediators) for step in steps],
             estimator=f"the mediation formula for {kind} effects, by iterated regression"
-            + ", made multiply robust by weighted residuals" * bool(is_robust),
-        )
-        return fit.finished(estimand.adjustment)  # type: ignore[return-value]
+            + ", made multiply robust by weighted residuals" * is_robust,
+        ).finished(estimand.adjustment)
+        shared = {name: getattr(fit, name) for name in _SHARED}
+        indirect = f"{kind} indirect effect, through {mediators},"
+        related = {
+            "direct effect": PartFit(**shared, noun=f"{kind} direct effect", pair=(0, 1)),
+            "indirect effect": PartFit(**shared, noun=indirect, pair=(1, 2)),
+            "proportion mediated": ProportionFit(**shared, noun="proportion mediated"),
+        }
+        return replace(fit, related=related)
 
 
 @dataclass(frozen=True, eq=False)

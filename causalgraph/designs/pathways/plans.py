@@ -156,7 +156,7 @@ def fit_plans(
         supports=list(map(_support, steps)),
         estimator=estimator,
     )
-    return fit.finished(decisions[-1].step.sample.covariates)  # type: ignore[return-value]
+    return fit.finished(decisions[-1].step.sample.covariates)
 
 
 def _pseudo_outcomes(
@@ -173,6 +173,7 @@ def _pseudo_outcomes(
             mean = means[plan % len(means)]
             predicted = mean.at(levels)
             if step.models.is_weighted and step.sample.arms:
+                predicted = step.as_known(predicted)
                 predicted += ratios[plan][at] * mean.residual(predicted)
             carried.append(predicted)
     return carried

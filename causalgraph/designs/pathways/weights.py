@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -130,7 +130,7 @@ class WeightedFit(TracedFit):
     def support(self) -> Sequence[Support]:
         return self.supports
 
-    def finished(self, covariates: Iterable[str]) -> WeightedFit:
+    def finished(self, covariates: Iterable[str]) -> Self:
         """The fit with its nuisance models, and any remarks on them and on its weights."""
         fewest, models = min(self.steps, key=lambda step: step.effective_size), self.models
         text = advised(
@@ -139,8 +139,10 @@ class WeightedFit(TracedFit):
             " See .overlap().",
         )
         is_few = fewest.effective_size < min(_FEW_UNITS, self.n / 5)
+        sampling = self.sample.gather(lambda block: block.w)
         return replace(
             self,
+            weights=self.weights if models.is_weighted else sampling * (self.weights > 0),
             nuisance={
                 k: v for k, v in models.fitted.items() if models.is_weighted or k == "outcome"
             },

@@ -149,7 +149,7 @@ def test_balance_fails_where_a_score_is_wrong():
     verdict = cg.refute(cg.estimate(estimand, data, cg.Weighting(cg.Logit(["x"]))))["step_balance"]
     assert verdict.status == "failed"
     assert "at a1" in verdict.message
-    hidden = data.assign(x=data.x + data.a1)
+    hidden = data.assign(x=data.x + data.a1 / 2)
     assert cg.refute(cg.estimate(estimand, hidden), "implications")["implications"].p_value < 1e-6
 
 
@@ -207,6 +207,15 @@ def test_a_treatment_that_once_begun_never_stops():
     assert cg.estimate(design, data, treated=RULE | {"once": True}).se < 0.3
     with pytest.raises(cg.OverlapError, match="no chance to follow the treated plan"):
         cg.estimate(design, data, treated=RULE)
+
+
+def test_a_baseline_may_be_recorded_once_and_the_period_be_a_node():
+    data, design = longitudinal_study(np.random.default_rng(0), 500, periods=3, dropout=True)
+    timed = cg.Longitudinal(cg.Graph(f"{PERIOD}; visit -> {{a y}}"), "id", "visit", "a", "y")
+    once = data.assign(x=data.x.where(data.visit == 1))[::-1]
+    assert cg.estimate(timed, once, LINEAR).ci == pytest.approx(
+        cg.estimate(design, data, LINEAR).ci
+    )
 
 
 def test_keywords_belong_to_units():
