@@ -25,7 +25,7 @@ from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.traced import Traced
 from causalgraph.models import Auto, Linear, Logit
 from causalgraph.models.families import Family, Logistic, classes
-from causalgraph.models.fitted import Fitted, Given, Response
+from causalgraph.models.fitted import Fitted, Given, Response, Summary
 from causalgraph.models.fitting import AnyModel, fit_models, is_flexible
 from causalgraph.models.glm import Glm
 from causalgraph.models.learners import gives_chances
@@ -73,11 +73,11 @@ class Models:
             # A chance's prediction is a number, which a model of classes cannot take.
             model = Linear(model.terms) if isinstance(model, Logit) else model
             model = Auto() if not isinstance(model, Model) and gives_chances(model) else model
-        sample = sample.map(Block.afresh)  # so that its design matrices do not outlive the fit
+        rows = sample.map(Block.afresh)  # so that its design matrices do not outlive the fit
         fits = fit_models(
-            model, sample, responses, role, folds=self.folds, seed=self.seed, score=score
+            model, rows, responses, role, folds=self.folds, seed=self.seed, score=score
         )
-        self.fitted.setdefault(role, []).extend(fits)
+        self.fitted.setdefault(role, []).extend(_OnRows(fit, sample) for fit in fits)
         return fits
 
     def unmodelled(self, covariates: Iterable[str]) -> tuple[str, ...]:
@@ -89,6 +89,17 @@ class Models:
         return (
             f"No given term holds {absent}, which the graph says must be adjusted for.",
         ) * bool(absent)
+
+
+@dataclass(frozen=True, eq=False)
+class _OnRows(Fitted):
+    """A fit as `effect.models` lists it: judged on the rows and columns of its own step."""
+
+    fit: Fitted
+    sample: Sample
+
+    def summary(self, sample: Sample) -> Summary:
+        return self.fit.summary(self.sample.map(Block.afresh))
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import cache, reduce
 from math import prod
 from operator import mul
 from typing import Any, ClassVar
@@ -14,12 +14,13 @@ import pandas as pd
 from causalgraph.data.block import Floats, Mask
 from causalgraph.data.sample import Sample
 from causalgraph.data.sums import sums_by
+from causalgraph.data.treatment import choose_arms
 from causalgraph.designs.pathways.plans import PLANS, read_units
 from causalgraph.designs.pathways.rules import Treatment, decoded, in_words, is_rule, read_plans
 from causalgraph.errors import Caveat, DataError, MethodError, OverlapError, listing
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.fit import whose_rows
-from causalgraph.estimators.iterated import TracedFit, solved
+from causalgraph.estimators.iterated import TracedFit, solved, with_treatment
 from causalgraph.estimators.method import Method, Request
 from causalgraph.identification.formula import Factor, Formula, Probability
 from causalgraph.inference.traced import Traced
@@ -33,15 +34,21 @@ _FEW_ROWS = 5  # in a cell (Cochran 1954)
 class GeneralEffect(Effect):
     """An effect from a general formula."""
 
-    labels: tuple[Any, Any]
-
     @property
     def means(self) -> dict[Any, float]:
         """The mean outcome under each level; with several treatments, under each plan."""
-        return dict(zip(self.labels, self.fit.values.tolist(), strict=True))
+        return dict(zip(self.fit.sample.arms or PLANS, self.fit.values.tolist(), strict=False))
 
     def details(self) -> dict[str, Any]:
         return {"means": self.means}
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class GeneralArmEffect(GeneralEffect):
+    """The same, for two levels of one treatment."""
+
+    has_arms: ClassVar[bool] = True
+    mean_places: ClassVar[tuple[int, int] | None] = (0, 1)
 
 
 @dataclass(frozen=True)
@@ -75,26 +82,12 @@ class PlugIn(Method):
     def fit(self, sample: Sample, request: Request) -> TracedFit:
         estimand, options, cells = request.estimand, request.options, _Cells(sample)
         names, block = estimand.treatments, cells.block
-        plans: list[dict[str, Any]] = [{}, {}]
-        for name, pair in zip(names, read_plans(options, len(names)), strict=True):
-            if any(map(is_rule, pair)):
-                raise MethodError("A general formula is for fixed levels, not rules. Name levels.")
-            treatment = Treatment.read(request.source, options, name, [pair])
-            if len(names) == 1 and len(treatment.arms) == 2 and pair.count(None) == 1:
-                named = treatment.levels.require(pair[pair[0] is None], "treatment")
-                other = treatment.arms[treatment.arms[0] == named]
-                pair = tuple(other if item is None else item for item in pair)
-            for plan, item in enumerate(pair):
-                plans[plan][name] = treatment.levels.require(
-                    treatment.settled(item, bool(plan)), "treatment"
-                )
-        if plans[0] == plans[1]:
-            raise MethodError(f"treated= and control= are both {plans[0]}. Change one of them.")
+        plans = _levels(request)
         table, means, weights = cells.formula(estimand.expression), [], []
-        for plan_levels in plans:
-            got = np.all([decoded(sample, block, n) == v for n, v in plan_levels.items()], axis=0)
+        for plan in plans:
+            got = np.all([decoded(sample, block, n) == v for n, v in plan.items()], axis=0)
             if not got.any():
-                words = listing(in_words(*each) for each in plan_levels.items())
+                words = listing(in_words(*each) for each in plan.items())
                 raise OverlapError(f"No usable row has {words}. Compare levels that occur.")
             # The formula holds at any value of some nodes. Each counts as often as it occurs here.
             weights.append(block.w * got)
@@ -102,10 +95,13 @@ class PlugIn(Method):
             means.append((table * shares).sum(tuple(range(shares.ndim))))
         values, influence = solved(means, sample.n)
         control, treated = ("; ".join(in_words(*each) for each in plan.items()) for plan in plans)
-        comparison, labels = f"({treated}) against ({control})", PLANS
+        comparison = f"({treated}) against ({control})"
         if len(names) == 1:
-            labels = plans[0][names[0]], plans[1][names[0]]
-            comparison = f"{treated} against {labels[0]}"
+            got = decoded(sample, block, names[0])
+            arms = tuple(dict.fromkeys([*(plan[names[0]] for plan in plans), *pd.unique(got)]))
+            codes = np.argmax([got == arm for arm in arms], axis=0)
+            sample = with_treatment(sample, names[0], arms, codes)
+            comparison = sample.comparison()
         caveats = list(cells.caveats.values())[:1]
         if estimand.is_null:
             values, influence = values[[0, 0]], influence[[0, 0]]
@@ -113,7 +109,7 @@ class PlugIn(Method):
         return TracedFit(
             sample=sample,
             values=values,
-            result=partial(GeneralEffect, labels=labels),
+            result=GeneralEffect if len(names) > 1 else GeneralArmEffect,
             influence=influence,
             weights=np.array(weights),
             groups=np.eye(2, dtype=bool),
@@ -121,6 +117,25 @@ class PlugIn(Method):
             population=f"all {sample.n:,} rows{whose_rows(sample, options)}",
             caveats=tuple(caveats),
         )
+
+
+def _levels(request: Request) -> list[dict[str, Any]]:
+    """The level of each treatment under the control plan, and under the treated one."""
+    names, options = request.estimand.treatments, request.options
+    plans: list[dict[str, Any]] = [{}, {}]
+    for name, pair in zip(names, read_plans(options, len(names)), strict=True):
+        if any(map(is_rule, pair)):
+            raise MethodError("A general formula is for fixed levels, not rules. Name levels.")
+        treatment = Treatment.read(request.source, options, name, [pair])
+        if len(names) == 1 and treatment.arms:  # naming one of two levels then names the other
+            pair = choose_arms(treatment.levels, pair[1], pair[0], False)[0][:2] or pair
+        for at, item in enumerate(pair):
+            plans[at][name] = treatment.levels.require(
+                treatment.settled(item, bool(at)), "treatment"
+            )
+    if plans[0] == plans[1]:
+        raise MethodError(f"treated= and control= are both {plans[0]}. Change one of them.")
+    return plans
 
 
 class _Cells:

@@ -9,17 +9,16 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Ints, Mask, Roles
+from causalgraph.data.block import Array, Floats, Ints, Mask, Roles
 from causalgraph.data.panel import changing, placed, require_fixed
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import everyone
-from causalgraph.data.strata import STRATUM
 from causalgraph.designs.pathways.plans import Decision, PlanEffect, PlanFit, fit_plans
 from causalgraph.designs.pathways.rules import Pair, Treatment, decoded, in_words, read_plans
 from causalgraph.designs.pathways.weights import models_of
 from causalgraph.errors import DataError, MethodError, NotIdentifiable, listing
-from causalgraph.estimators.iterated import Step
+from causalgraph.estimators.iterated import Step, renumbered, with_treatment
 from causalgraph.estimators.method import Request
 from causalgraph.identification import Longitudinal
 from causalgraph.identification.longitudinal import lagged, unlagged
@@ -54,11 +53,8 @@ class Visits:
         known = {name: (name, self.columns[name][0]) for name in self.baseline} | known
         columns = {key: values for key, (_, values) in known.items()}
         block, long = self.units.whole("A plan"), self.units
-        block = replace(
-            block,
-            columns=columns | {design.treatment: self.columns[design.treatment][at]},
-            roles=Roles(),
-        )
+        own = {design.treatment: self.columns[design.treatment][at]}
+        block = replace(block, columns={**block.columns, **columns, **own})
         names = {key: name for key, (name, _) in known.items()} | {
             design.treatment: design.treatment
         }
@@ -66,7 +62,7 @@ class Visits:
             self.units.with_rows(block if self.seen[at].all() else block.take(self.seen[at])),
             covariates=tuple(columns),
             levels={key: long.levels[name] for key, name in names.items() if name in long.levels},
-            centres={key: long.centres[name] for key, name in names.items()},
+            centres={**long.centres, **{key: long.centres[name] for key, name in names.items()}},
             dates=tuple(key for key in columns if names[key] in long.dates),
         )
 
@@ -89,9 +85,11 @@ class LongitudinalAnalysis:
         frame = frame.assign(**{name: frame[name].array.take(first) for name in baseline})
 
         # The outcome may be blank in any row, and the other columns only after the last step.
-        alone = replace(options, missing="weight", weights=None, cluster=None, second_cluster=None)
-        alone = replace(alone, survey_strata=None)
-        outcomes = prepare(request.source.with_rows(frame), alone, None, outcome, ())
+        source = request.source.with_rows
+        plain = replace(
+            options, weights=None, cluster=None, second_cluster=None, survey_strata=None
+        )
+        outcomes = prepare(source(frame), replace(plain, missing="weight"), None, outcome, ())
         y, has_y = (
             np.append(each, 0)[row] for each in outcomes.gather(lambda b: np.array([b.y, b.r]))
         )
@@ -106,15 +104,16 @@ class LongitudinalAnalysis:
                 "last outcome as dropout."
             )
         wanted = row[:steps, ~blank][row[:steps, ~blank] >= 0]
-        variables, reading = (
-            [design.treatment, *design.covariates],
-            replace(options, missing="drop" if drops else "error"),
-        )
-        long = prepare(request.source.with_rows(frame.iloc[wanted]), reading, None, None, variables)
+        variables = [design.treatment, *design.covariates]
+        long = prepare(source(frame.iloc[wanted]), plain, None, None, variables)
         block, place = long.whole("A longitudinal design"), np.full(len(frame) + 1, -1)
         place[wanted[block.row]] = np.arange(len(block))
-        is_whole = ((place[row[:steps]] >= 0) == (row[:steps] >= 0)).all(axis=0)
-        at, y, has_y = place[row[:steps, is_whole]], y[:, is_whole], has_y[-1, is_whole]
+        kept = np.flatnonzero(((place[row[:steps]] >= 0) == (row[:steps] >= 0)).all(axis=0))
+        units = prepare(
+            source(frame.iloc[row[0, kept]]), options, None, None, (), carried=variables[:1]
+        )
+        kept = kept[units.gather(lambda block: block.row)]
+        at, y, has_y = place[row[:steps, kept]], y[:, kept], has_y[-1, kept]
         if not has_y.any():
             raise DataError(
                 f"No complete unit has {outcome} in the last {design.period}. Add some."
@@ -125,9 +124,7 @@ class LongitudinalAnalysis:
             for name in variables
         }
         columns[outcome] = {period: y[period] for period in earlier}
-        units = replace(
-            _units(long, block.take(at[0]), outcomes, y[-1], has_y), n_given=len(labels)
-        )
+        units = replace(_with_outcome(units, long, outcomes, y[-1], has_y), n_given=len(labels))
         return Visits(units, periods[:steps], np.vstack([at >= 0, has_y > 0]), columns, baseline)
 
     def fit(self, visits: Visits, request: Request) -> PlanFit:
@@ -143,19 +140,13 @@ class LongitudinalAnalysis:
         for at, (history, pair) in enumerate(zip(histories, pairs, strict=True)):
             block, seen, stays = history.whole("A plan"), visits.seen[at], visits.seen[at + 1]
             codes = treatment.codes(decoded(history, block, name))
-            rows = history.with_rows(replace(block.with_column(name, codes), roles=Roles(name, "")))
-            rows = replace(
-                rows,
-                treatment=name,
-                arms=treatment.arms,
-                levels={k: v for k, v in rows.levels.items() if k != name},
-            )
+            rows = with_treatment(history, name, treatment.arms, codes)
             step = Step(rows, visits.units.n, models, None if (seen == stays).all() else stays)
             items = [treatment.settled(item, bool(plan)) for plan, item in enumerate(pair)]
             last = decoded(history, block, lagged(name, 1)) if at else None
             label = f"{design.period} {visits.periods[at]}"
             decisions.append(Decision.of(label, step, treatment, items, last))
-            words.append([in_words(name, item) for item in items])
+            words.append([in_words(options.label(name), item) for item in items])
         control, treated = (
             f"({plan[0]}, in every {design.period})"
             if len(set(plan)) == 1
@@ -188,6 +179,8 @@ def _read(request: Request) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index
     frame, places, periods, units, _ = placed(
         table.whole("A longitudinal design"), design.unit, design.period, options.missing == "drop"
     )
+    if frame.empty:
+        raise DataError("The data have no rows. Check the file, or the filter that made the frame.")
     row, who = _grid(places, periods, units), places % len(units)
     for name in fixed:
         require_fixed(frame[name], who, units)
@@ -195,21 +188,20 @@ def _read(request: Request) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index
     return frame, row, periods, units, constant
 
 
-def _units(long: Sample, first: Block, outcomes: Sample, y: Floats, has_y: Floats) -> Sample:
-    """One row for each unit: the weight and clusters of its `first` row, and its last outcome."""
-    name, order = outcomes.outcome, np.arange(len(first))
-    labels = {long.second_cluster, STRATUM} & first.columns.keys()
-    columns = {key: first.columns[key] for key in labels} | {name: y}
-    cluster = first.cluster if long.is_clustered else order
-    block = Block(columns, first.w / first.w.mean(), has_y, cluster, order, Roles("", name))
+def _with_outcome(
+    units: Sample, long: Sample, outcomes: Sample, y: Floats, has_y: Floats
+) -> Sample:
+    """The units with their last outcome, and what was learnt of the columns in all periods."""
+    name, units = outcomes.outcome, renumbered(units, "A longitudinal design")
+    block = units.whole("A longitudinal design").with_column(name, y)
     return replace(
-        long.with_rows(block),
+        units.with_rows(replace(block, r=has_y, roles=Roles("", name))),
         outcome=name,
-        covariates=(),
-        index=None,
+        levels=long.levels,
+        dates=long.dates,
         is_binary=outcomes.is_binary,
         centres={**long.centres, name: float(y @ has_y / has_y.sum())},
-        notes=tuple(dict.fromkeys([*long.notes, *outcomes.notes])),
+        notes=tuple(dict.fromkeys([*units.notes, *long.notes, *outcomes.notes])),
         units=outcomes.units,
     )
 

@@ -65,12 +65,16 @@ class PartEffect(Effect):
     def noun(self) -> str:  # type: ignore[override]
         return self.fit.noun
 
+    @property
+    def _is_risk(self) -> bool:
+        return self.fit.sample.is_binary and not isinstance(self.fit, ProportionFit)
+
     def sentence(self) -> str:
         if not isinstance(self.fit, ProportionFit):
             return super().sentence()
         low, high = (f"{end:.1%}" for end in self.ci)
         ends = f"{low} to {high}" if np.isfinite(self.ci).all() else "without bounds"
-        return f"The {self.noun} is {self.value:.1%} ({100 * self.level:g}% interval {ends})."
+        return f"The {self.noun} is {self.value:.1%} ({100 * self.level:g}% CI {ends})."
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -144,6 +148,17 @@ class MediationFit(WeightedFit):
     def contrast(self, scale: str) -> tuple[float, Floats]:
         return _contrast(self, [0, 2], scale)
 
+    def parts(self, estimand: Any) -> dict[str, PartFit]:
+        """The fits of the direct effect, the indirect effect and the proportion."""
+        shared: dict[str, Any] = {"whole": self, **{name: getattr(self, name) for name in _SHARED}}
+        kind, mediators = estimand.mediation, listing(map(self.sample.label, estimand.mediators))
+        indirect = f"{kind} indirect effect, through {mediators},"
+        return {
+            "direct effect": PartFit(**shared, noun=f"{kind} direct effect", pair=(0, 1)),
+            "indirect effect": PartFit(**shared, noun=indirect, pair=(1, 2)),
+            "proportion mediated": ProportionFit(**shared, noun="proportion mediated"),
+        }
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PartFit(TracedFit):
@@ -151,6 +166,7 @@ class PartFit(TracedFit):
 
     result: Any = PartEffect
 
+    whole: MediationFit
     noun: str
     pair: Sequence[int] = ()
 
@@ -207,7 +223,7 @@ class MediationAnalysis:
     def fit(self, sample: Sample, request: Request) -> MediationFit:
         """The three means, and the parts that they give."""
         estimand, options = request.estimand, request.options
-        levels, mediators = _levels(sample, request), listing(estimand.mediators)
+        levels = _levels(sample, request)
         later = (*estimand.mediators, *estimand.confounders)
         models = models_of(request, [*sample.covariates, sample.treatment], later)
         worlds = _Worlds(
@@ -239,14 +255,7 @@ class MediationAnalysis:
             estimator=f"the mediation formula for {kind} effects, by iterated regression"
             + ", made multiply robust by weighted residuals" * is_robust,
         ).finished(estimand.adjustment)
-        shared = {name: getattr(fit, name) for name in _SHARED}
-        indirect = f"{kind} indirect effect, through {mediators},"
-        related = {
-            "direct effect": PartFit(**shared, noun=f"{kind} direct effect", pair=(0, 1)),
-            "indirect effect": PartFit(**shared, noun=indirect, pair=(1, 2)),
-            "proportion mediated": ProportionFit(**shared, noun="proportion mediated"),
-        }
-        return replace(fit, related=related)
+        return replace(fit, related=fit.parts(estimand))
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,6 +57,16 @@ class PlanEffect(WeightedEffect):
         return dict(zip(PLANS, self.fit.values.tolist(), strict=True))
 
     @property
+    def treated(self) -> Any:
+        """The treated plan, as it was given; None for treating at every step."""
+        return self.request.options.treated
+
+    @property
+    def control(self) -> Any:
+        """The control plan, as it was given; None for treating at no step."""
+        return self.request.options.control
+
+    @property
     def followers(self) -> pd.DataFrame:
         """The number of units that have followed each plan, after each step."""
         counts = self.overlap().table["followed"]
@@ -207,7 +217,7 @@ def _require_followers(decisions: Sequence[Decision], plan: int) -> None:
         counts.append(f"{followers.sum():,}")
         if followers.sum() < _FEWEST_FOLLOWERS:
             raise OverlapError(
-                f"Only {counts[-1]} of the {len(followers):,} units follow the {PLANS[plan]} plan "
+                f"Of {len(followers):,} units, {counts[-1]} follow the {PLANS[plan]} plan "
                 f"through {decision.label}, and {_FEWEST_FOLLOWERS} are needed. Step by step, "
                 f"{listing(counts, 60)} follow it. {_WAY_OUT}"
             )
@@ -258,7 +268,7 @@ class PlanAnalysis:
             rows = with_treatment(sample, name, treatment.arms, treatment.codes(got))
             step = Step.of(rows, [*history, *order[:at]], models, is_last=name == order[-1])
             decisions.append(Decision.of(name, step, treatment, items, last))
-            words.append([in_words(name, item) for item in items])
+            words.append([in_words(options.label(name), item) for item in items])
             last = got
         control, treated = ("; ".join(plan) for plan in zip(*words, strict=True))
         fit = fit_plans(sample, decisions, f"({treated}) against ({control})", options)

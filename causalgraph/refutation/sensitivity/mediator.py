@@ -16,15 +16,14 @@ import pandas as pd
 
 from causalgraph.errors import MethodError
 from causalgraph.estimators.iterated import Step
-from causalgraph.inference.intervals import quantile
 from causalgraph.inference.traced import Traced
 from causalgraph.models import Auto, Linear
 from causalgraph.refutation.sensitivity.bounds import Bound
 
 
 def mediator_bound(effect: Any, benchmark: Sequence[str]) -> tuple[Bound, pd.DataFrame | None]:
-    """The bound on the indirect effect as a difference, and what a benchmark's like could do."""
-    fit, estimand = effect.fit, effect.estimand
+    """The bound on an indirect effect, as a difference, and what a benchmark's like could do."""
+    fit, estimand = effect.fit.whole, effect.estimand
     block, levels = fit.sample.whole("Sensitivity"), fit.levels
     mediators = []
     for name in estimand.mediators:
@@ -50,15 +49,13 @@ def mediator_bound(effect: Any, benchmark: Sequence[str]) -> tuple[Bound, pd.Dat
         for each in regressed(mediators, estimand.adjustment)
     )
     shift = np.array([np.average(each.values, weights=block.w) for each in moved])
-    spread = fit.covariance(np.array([0.0, -1, 1]))
-    margin = quantile(effect.level, spread.df[0]) * spread.se[0]
 
     def bound(covariates: Sequence[str]) -> Bound:
         sigma2 = covariance([block.y], [*covariates, *estimand.mediators]).item()
         nu2 = shift @ np.linalg.pinv(covariance(mediators, covariates)) @ shift
         if min(sigma2, nu2) <= 0:
             raise MethodError("Nothing is left of the outcome or the mediators to be confounded.")
-        return Bound("mediator", float(fit.values[2] - fit.values[1]), sigma2, nu2, margin)
+        return Bound("mediator", effect.value, sigma2, nu2, effect.ci[1] - effect.value)
 
     held = [*estimand.adjustment, *estimand.confounders]
     long = bound(held)

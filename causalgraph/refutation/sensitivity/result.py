@@ -169,7 +169,7 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
     """
     require_effect(effect)
     estimand = effect.estimand
-    is_mediated = offers(effect, "parts")
+    is_mediated = estimand.strategy == "mediation"
     is_adjusted = offers(effect, "fit.given") or offers(effect, "means", "overlap")
     if not (is_mediated or is_adjusted) or estimand.strategy == "network":
         raise MethodError(
@@ -227,8 +227,9 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
 
 def _of_mediators(effect: Any, benchmark: tuple[str, ...]) -> Sensitivity:
     """The sensitivity of the indirect effect, as a difference."""
-    indirect = conclude(effect.request.with_options(scale="difference"), effect.indirect.fit)
-    bound, table = mediator_bound(effect, benchmark)
+    parts = getattr(effect.fit, "whole", effect.fit).parts(effect.estimand)
+    indirect = conclude(effect.request.with_options(scale="difference"), parts["indirect effect"])
+    bound, table = mediator_bound(indirect, benchmark)
     rho = np.sin(np.arctan2(abs(bound.difference), np.sqrt(bound.sigma2 * bound.nu2)))
     note = (
         f"This is about the indirect effect of {number(bound.difference)}, as a difference. The "

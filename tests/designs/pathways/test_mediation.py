@@ -161,6 +161,7 @@ def test_the_bound_is_the_bias_of_a_real_confounder():
     assert found.bound.moved(*strengths) == pytest.approx(1, abs=0.04)
     assert "both m and y to bring the indirect effect to zero" in found.sentence()
     assert found.robustness_value_alpha < found.robustness_value
+    assert cg.sensitivity(effect.indirect).robustness_value == found.robustness_value
 
 
 def test_the_result_is_checked_stored_and_reported():

@@ -231,6 +231,7 @@ def test_keywords_belong_to_units():
     dropped = cg.estimate(design, gappy, LINEAR, missing="drop")
     assert (dropped.value, dropped.n_dropped) == pytest.approx((alone.value, 450))
     is_lost = (data.visit == 3) & (data.id < 50)
+    assert cg.estimate(design, data, LINEAR, survey_strata="k").df <= 898
     blank = cg.estimate(design, data.assign(y=data.y.mask(is_lost)), missing="weight")
     assert blank.n == 900
 
@@ -244,6 +245,8 @@ def test_keywords_belong_to_units():
         (lambda d: d.assign(l=d.l.mask(d.index == 5)), {}, "missing values in l"),
         (lambda d: d.assign(y=d.y.mask(d.id == 5)), {}, "id = 5, lack y"),
         (lambda d: d.assign(l=d.x), {}, "l never changes"),
+        (lambda d: d[:0], {}, "no rows"),
+        (lambda d: d, {"where": {"l": {"max": 2}}}, "changes within"),
         (lambda d: d, {"by": "visit"}, "changes within"),
         (lambda d: d, {"treated": {"when": "y", "above": 0}}, "reads y"),
     ],
@@ -261,5 +264,6 @@ def test_results_are_stored_and_reported():
     for effect in (cg.estimate(design, data, treated=RULE), by_function):
         loaded = pickle.loads(pickle.dumps(effect))
         assert str(loaded) == str(effect)
+        assert (loaded.models.error / loaded.models.baseline).min() < 0.9
         assert json.loads(json.dumps(loaded.to_dict()))["followers"] == effect.followers.to_dict()
         assert "followed each plan" in cg.report(loaded, cg.refute(loaded)).html
