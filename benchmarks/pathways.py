@@ -15,6 +15,10 @@ from benchmarks.timing import seconds, timed
 from tests.simulations import pathways as studies
 
 
+def generator(seed, design):
+    return np.random.default_rng([seed, *design.encode()])
+
+
 def row(name, effects, truth):
     errors = np.array([effect.value - truth for effect in effects])
     covered = np.mean([effect.ci[0] <= truth <= effect.ci[1] for effect in effects])
@@ -26,7 +30,7 @@ def mediation(count=400, rows=2000, kinds=studies.MEDIATIONS):
     for kind in kinds:
         found = {"direct": [], "indirect": [], "proportion": []}
         for seed in range(count):
-            data, estimand, truth = studies.mediation_study(np.random.default_rng(seed), kind, rows)
+            data, estimand, truth = studies.mediation_study(generator(seed, kind), kind, rows)
             effect = cg.estimate(estimand, data)
             for name, each in found.items():
                 each.append(getattr(effect, name).inference)
@@ -38,7 +42,7 @@ def plans(count=400, rows=2000, designs=((1, False), (1, True), ("rule", True)))
     for plan, dropout in designs:
         found, treated = [], studies.RULE if plan == "rule" else plan
         for seed in range(count):
-            rng = np.random.default_rng(seed)
+            rng = generator(seed, f"{plan}{dropout}")
             data, design = studies.longitudinal_study(rng, rows, dropout=dropout)
             found.append(cg.estimate(design, data, treated=treated).inference)
         name = f"{'the rule' if plan == 'rule' else 'always'}{', with dropout' * dropout}"

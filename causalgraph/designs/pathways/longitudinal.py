@@ -155,7 +155,10 @@ class LongitudinalAnalysis:
         )
         fit = fit_plans(visits.units, decisions, f"{treated} against {control}", options)
         lost, dropped = np.count_nonzero(~visits.seen[-1]), fit.n_dropped
-        clauses = [f"all {fit.n:,} units", *[f"had none of {lost:,} dropped out"] * bool(lost)]
+        clauses = [
+            f"all {fit.n:,} units",
+            *[f"had the {lost:,} that dropped out stayed"] * bool(lost),
+        ]
         clauses += [f"among those with complete data ({dropped:,} left out)"] * bool(dropped)
         clauses += [f"weighted by {options.weights}"] * bool(options.weights)
         return replace(fit, result=LongitudinalEffect, noun="units", population=", ".join(clauses))

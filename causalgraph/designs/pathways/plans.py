@@ -69,8 +69,10 @@ class PlanEffect(WeightedEffect):
     @property
     def followers(self) -> pd.DataFrame:
         """The number of units that have followed each plan, after each step."""
-        counts = self.overlap().table["followed"]
-        return pd.DataFrame({plan: counts[plan] for plan in PLANS})
+        counts: dict[str, dict[str, int]] = {plan: {} for plan in PLANS}
+        for step in self.fit.steps:
+            counts[step.label[0]][step.label[1]] = int(np.count_nonzero(step.after))
+        return pd.DataFrame(counts)
 
     def sections(self) -> list[str | pd.DataFrame]:
         return [*super().sections(), "Units that have followed each plan:", self.followers]

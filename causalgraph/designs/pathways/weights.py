@@ -181,11 +181,11 @@ class WeightedEffect(Effect):
                 )
                 for s in steps
             ],
-            pd.MultiIndex.from_tuples([step.label for step in steps], names=["plan", "step"]),
+            ["{}, at {}".format(*step.label) for step in steps],
             ["reached", "followed", "effective_size", "unsupported"],
         )
-        chances = pd.DataFrame([step.chances for step in steps], table.index)
-        shares = chances.groupby("plan", sort=False).mean().T
+        chances = pd.DataFrame([step.chances for step in steps], [step.label[0] for step in steps])
+        shares = chances.groupby(level=0, sort=False).mean().T
         shares.index = pd.Index(np.arange(BINS) / BINS, name="Chance to follow a step")
         legend = (
             "reached counts the units that followed all earlier steps. A unit is unsupported when "
