@@ -50,6 +50,7 @@ from .structural import Additive as Additive
 from .structural import Bernoulli as Bernoulli
 from .structural import Categorical as Categorical
 from .structural import StructuralModel as StructuralModel
+from .targeting.heterogeneity import heterogeneity as heterogeneity
 
 __version__: str
 from .estimators.partially_linear import PartiallyLinear as PartiallyLinear

@@ -115,6 +115,25 @@ def curve(table: pd.DataFrame, outcome: str, is_dose: bool, ax: Axes | None = No
     return ax
 
 
+def effects_along(table: pd.DataFrame, outcome: str, is_number: bool, ax: Axes | None) -> Axes:
+    """The effect by the levels or values of a column."""
+    ax = curve(table, outcome, is_number, ax)
+    ax.axhline(0, color=MUTED, linewidth=0.8)
+    ax.set_ylabel(label(f"Effect on {outcome}"))
+    return ax
+
+
+def qini(curves: pd.DataFrame, outcome: str, ax: Axes | None = None) -> Axes:
+    """The gain by the share of rows that is treated, `targeted` and at `random`."""
+    ax = axes(ax)
+    ax.plot(curves["targeted"], color=TREATED, label="most predicted benefit first")
+    ax.plot(curves["random"], color=MUTED, linestyle="--", label="at random")
+    ax.xaxis.set_major_formatter("{x:.0%}")
+    ax.set(xlabel="Share of rows treated", ylabel=label(f"Gain in {outcome} per row"))
+    ax.legend(frameon=False)
+    return ax
+
+
 def risk_curves(
     table: pd.DataFrame, treatment: str, names: tuple[str, str], ax: Axes | None = None
 ) -> Axes:

@@ -1,0 +1,1 @@
+"""Who benefits: conditional average treatment effects (CATE), their evaluation, and policies."""
