@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from causalgraph.display.text import p_is
 from causalgraph.errors import CausalGraphError, CausalGraphWarning
 
 if TYPE_CHECKING:
@@ -143,13 +144,15 @@ def main() -> None:
 @click.option("-o", "--out", type=_PATH, default="out", metavar="DIR", help="Default: out.")
 @_strict
 def run(study: Path, out: Path, strict: bool) -> None:
-    """Run a study file; write results.json and report.html."""
+    """Run a study file; write results.json, report.html, and its tables and figures."""
     from causalgraph.study.reading import read_study
     from causalgraph.study.running import run_and_write
 
     results = run_and_write(read_study(study), out)
     _print(results)
-    click.echo(f"\nWrote {out / 'results.json'} and {out / 'report.html'}")
+    click.echo(
+        f"\nWrote {out / 'results.json'} and {out / 'report.html'}, with its tables and figures"
+    )
     _judge(results, strict)
 
 
@@ -253,11 +256,14 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _print(results: Results) -> None:
-    click.echo(results.study.estimand.summary())
+    for summary in dict.fromkeys(plan.estimand.summary() for plan in results.study.plans):
+        click.echo(summary)
     if results.dose_response is not None:
         click.echo(f"\n{results.dose_response!r}")
     for finding in results.findings:
         click.echo(f"\n{finding.name}\n{finding.effect!r}")
+        if finding.p_adjusted is not None:
+            click.echo(f"  Adjusted for the number of outcomes (Holm), {p_is(finding.p_adjusted)}.")
         if (verdicts := finding.verdicts) is not None:
             click.echo(f"  {verdicts.summary()}")
             for name in verdicts.having("failed"):

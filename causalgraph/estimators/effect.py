@@ -1,9 +1,8 @@
-"""The result of every method, and several of them side by side."""
+"""The result of every method, and a table of several."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -269,7 +268,7 @@ class Effect(Printable, Result):
             )
         table = arms_table(self.fit, crude, self.mean_places, self.level, self._is_risk)
         table[["low", "high"]] = table[["low", "high"]].clip(*self._mean_bounds)
-        return Captioned(table, f"{self._measure}, before (crude) and after (value) adjustment.")
+        return Captioned(table, f"{self.measure}, before (crude) and after (value) adjustment.")
 
     @property
     def unadjusted(self) -> Interval:
@@ -294,13 +293,18 @@ class Effect(Printable, Result):
         name = _CONTRASTS.get(self.scale, "difference")
         return f"risk {name}" if self._is_risk and " " not in name else name
 
+    @property
+    def shown_unit(self) -> str:
+        """The unit of the effect in a sentence, if it has one: "points" for a risk difference."""
+        return "points" if self._is_risk and self.scale == "difference" else self._unit.strip()
+
     def in_digits(self, interval: Interval | None = None) -> tuple[str, str, str]:
         """The estimate with its unit, and its interval's ends, in digits that suit the interval.
 
         `interval` is another on the same scale, such as `unadjusted`.
         """
         interval, is_ratio = interval or self.inference, self.request.options.is_ratio
-        factor, unit = (100, " points") if self._is_risk and not is_ratio else (1, self._unit)
+        factor, unit = 100 if self._is_risk and not is_ratio else 1, f" {self.shown_unit}".rstrip()
         value, low, high = (factor * each for each in (interval.value, *interval.ci))
         width = high - low if 0 < high - low < math.inf else abs(value) / 10
         places = decimals(min(width, low) if is_ratio else width, 2 if is_ratio else factor // 100)
@@ -327,7 +331,7 @@ class Effect(Printable, Result):
         control, treated = map(self.mean_in_digits, self.fit.values[list(self.mean_places)])
         contrast = f"{'an' if self.scale == 'odds_ratio' else 'a'} {self.contrast_name}"
         return (
-            f"{self._measure}: {treated} against {control}, {contrast} of {value} {interval}, "
+            f"{self.measure}: {treated} against {control}, {contrast} of {value} {interval}, "
             f"comparing {self.comparison} in {self.population}."
         )
 
@@ -351,7 +355,7 @@ class Effect(Printable, Result):
             *(prefixed("  ", note) for note in (*self.caveats, *self.notes)),
         ]
         if self.groups:
-            table = pd.DataFrame(effect_table(self._named_groups()))
+            table = pd.DataFrame(effect_table(self.named_groups()))
             parts.append(table[["value", "se", "low", "high", "p_value", "n"]])
         for column, p in self.groups_p_values.items():
             which = f", by {self.request.options.label(column)}" * (self.groups_p_value is None)
@@ -388,7 +392,7 @@ class Effect(Printable, Result):
     def _draw(self, kind: str, ax: Axes | None) -> Axes:
         if kind in ("balance", "overlap"):
             return self.balance().plot(ax) if kind == "balance" else self.overlap().plot(ax)
-        rows = {"all" if self.groups else self.method.name: self, **self._named_groups()}
+        rows = {"all" if self.groups else self.method.name: self, **self.named_groups()}
         return effect_table(rows).plot(ax)
 
     def balance(self, terms: list[str] | None = None) -> BalanceTable:
@@ -424,7 +428,7 @@ class Effect(Printable, Result):
         return self.has_arms and self.fit.sample.is_binary and self.scale != "rmst"
 
     @property
-    def _measure(self) -> str:
+    def measure(self) -> str:
         """What the means are of, to start a sentence."""
         name, event = self.outcome_label, self.request.options.event
         is_labelled = name != self.estimand.outcome
@@ -449,7 +453,8 @@ class Effect(Printable, Result):
             "cg.refute(effect) runs the checks that suit it."
         )
 
-    def _named_groups(self) -> dict[str, Effect]:
+    def named_groups(self) -> dict[str, Effect]:
+        """The `groups` by names such as "sex = 1"."""
         by = self.request.options.by
         keys = [(by, key) if isinstance(by, str) else key for key in self.groups]
         names = [f"{self.request.options.label(column)} = {level}" for column, level in keys]
@@ -491,28 +496,3 @@ def effect_table(effects: Mapping[Any, Effect]) -> EffectTable:
     if len(set(questions)) > 1:
         table["effect_of"] = questions
     return EffectTable(table, caption)
-
-
-def compare(effects: Iterable[Effect] | Mapping[Any, Effect]) -> EffectTable:
-    """One frame of several effects, labelled by method or by the keys of a dict.
-
-    Its `.plot()` is a forest plot.
-
-    >>> data = pd.DataFrame({"t": [0, 0, 0, 1, 1, 1], "y": [1, 2, 3, 4, 5, 6]})
-    >>> estimand = cg.identify(cg.Graph("t -> y"), "t", "y")
-    >>> table = cg.compare([cg.estimate(estimand, data, m) for m in ("weighting", "regression")])
-    >>> table["value"].round(6).to_dict()
-    {'weighting': 3.0, 'regression': 3.0}
-    """
-    given = effects.values() if isinstance(effects, Mapping) else effects
-    listed = list(given) if isinstance(given, Iterable) else [given]
-    if not listed or not all(isinstance(each, Effect) for each in listed):
-        raise MethodError("compare takes a list or dict of the effects that estimate returns.")
-    if isinstance(effects, Mapping):
-        return effect_table(effects)
-    seen: Counter[str] = Counter()
-    labelled = {}
-    for effect in listed:
-        seen[name := effect.method.name] += 1
-        labelled[name if seen[name] == 1 else f"{name} ({seen[name]})"] = effect
-    return effect_table(labelled)

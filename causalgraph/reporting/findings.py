@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import platform
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 from causalgraph.errors import MethodError
+from causalgraph.estimators.comparison import adjusted_p_values
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Method
 from causalgraph.refutation.sensitivity import Sensitivity
 from causalgraph.refutation.verdict import Verdicts
 
+T = TypeVar("T")
+
 # Those that can move a number.
 _PACKAGES = ("causalgraph", "numpy", "scipy", "pandas", "pyarrow", "networkx", "scikit-learn")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Finding:
     """An effect under its name, with whatever was done to test it."""
 
@@ -28,6 +31,7 @@ class Finding:
     effect: Effect
     verdicts: Verdicts | None = None
     sensitivity: Sensitivity | None = None
+    p_adjusted: float | None = None  # for the number of outcomes
 
 
 @dataclass(frozen=True)
@@ -50,21 +54,39 @@ def gather(effects: object, verdicts: object, sensitivity: object) -> list[Findi
         _one_each(sensitivity, Sensitivity, names, "sensitivity", len(listed)),
     ]
     given = [None] * len(listed) if names is None else list(map(str, names))
-    return list(map(Finding, labels([each.method for each in listed], given), listed, *tests))
+    outcomes = [each.outcome_label for each in listed] if names is None else None
+    named = labels([each.method for each in listed], given, outcomes)
+    adjusted: Sequence[float | None] = adjusted_p_values(listed) or (None,) * len(listed)
+    return list(map(Finding, named, listed, tests[0], tests[1], adjusted))
 
 
-def labels(methods: Sequence[Method], given: Sequence[str | None]) -> list[str]:
+def labels(
+    methods: Sequence[Method], given: Sequence[str | None], outcomes: Sequence[str] | None = None
+) -> list[str]:
     """The given names, or else the methods'; one that recurs is numbered.
+
+    Several outcomes go before them, or stand alone if the names are all the same.
 
     >>> labels([cg.DoublyRobust()] * 3, [None, "Main", None])
     ['Doubly robust', 'Main', 'Doubly robust (2)']
     """
     seen: Counter[str] = Counter()
-    found = []
-    for method, name in zip(methods, given, strict=True):
-        seen[name := name or in_words(method.name)] += 1
+    found, names = [], [name or in_words(m.name) for m, name in zip(methods, given, strict=True)]
+    if outcomes and len(set(outcomes)) > 1:
+        ends = [f": {name}" * (len(set(names)) > 1) for name in names]
+        names = [outcome + end for outcome, end in zip(outcomes, ends, strict=True)]
+    for name in names:
+        seen[name] += 1
         found.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     return found
+
+
+def if_any(ask: Callable[[], T]) -> T | None:
+    """A detail of an effect, or None if its design has no such thing."""
+    try:
+        return ask()
+    except MethodError:
+        return None
 
 
 def in_words(name: str) -> str:

@@ -1,28 +1,23 @@
-"""Filling the page's template from the hooks that every effect and estimand has."""
+"""The page: its sections in order, and the template that lays them out."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from html import escape
-from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
-import pandas as pd
-
-from causalgraph.display.text import number
-from causalgraph.errors import MethodError
+from causalgraph.errors import MethodError, listing
 from causalgraph.estimators.dose_response import DoseResponse
-from causalgraph.estimators.effect import Effect, effect_table
-from causalgraph.models import Auto, Spline
+from causalgraph.estimators.effect import Effect
 from causalgraph.refutation.sensitivity import Sensitivity
-from causalgraph.refutation.verdict import CAUTION, Verdicts
+from causalgraph.refutation.verdict import Verdicts
+from causalgraph.reporting import methods, results
 from causalgraph.reporting.figures import as_svg
-from causalgraph.reporting.findings import Finding, Origin, gather, in_words, versions
+from causalgraph.reporting.findings import Finding, Origin, gather
+from causalgraph.reporting.parts import MOST_ROWS, Figure, Part, printed
 from causalgraph.reporting.saving import save
 
 
@@ -64,7 +59,7 @@ def report(
         raise MethodError(f"path must be the name of a file, not a {type(path).__name__}.")
     if not isinstance(dose_response, DoseResponse | None):
         raise MethodError("dose_response must be the result of cg.dose_response(estimand, data).")
-    html = render(gather(effects, verdicts, sensitivity), title, dose_response)
+    html, _ = render(gather(effects, verdicts, sensitivity), title, dose_response)
     if path is None:
         return Report(html, None)
     save({(path := Path(os.path.expanduser(path))): html})
@@ -72,11 +67,28 @@ def report(
 
 
 def render(
-    findings: Sequence[Finding], title: str | None, curve: Any, origin: Origin | None = None
-) -> str:
-    """The page's text."""
+    findings: Sequence[Finding],
+    title: str | None,
+    curve: DoseResponse | None,
+    origin: Origin | None = None,
+) -> tuple[str, list[Part]]:
+    """The page's text, and the parts that it is made of."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
+    outline = [
+        ("answer", "", results.answer(findings)),
+        ("rows", "Rows read, left out and used", results.rows(findings)),
+        ("table-1", "Table 1. The groups before treatment", results.table_one(findings)),
+        ("estimates", "Crude and adjusted results", results.estimates(findings)),
+        ("curve", "Dose and response", _curve(curve)),
+        ("subgroups", "Subgroups", results.subgroups(findings)),
+        ("checks", "Checks", results.checks(findings)),
+        ("sensitivity", "Sensitivity to hidden confounding", results.sensitivity(findings)),
+        ("methods", "Methods", methods.methods(findings, curve)),
+        ("assumptions", "Assumptions", methods.assumptions(findings)),
+        ("reproduce", "How to reproduce it", methods.reproduction(findings, origin)),
+    ]
+    sections = [(name, heading, list(parts)) for name, heading, parts in outline]
     pages = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -85,79 +97,22 @@ def render(
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    pages.filters.update(cell=_cell, in_words=in_words, svg=as_svg, keywords=_keywords)
-    pages.globals.update(partial=partial, if_any=_if_any, score=_score, in_words=in_words)
-    estimands = {str(e.to_dict()): e for e in (each.effect.estimand for each in findings)}.values()
-    return pages.get_template("page.html").render(
-        findings=findings,
-        estimands=estimands,
-        drawings=dict.fromkeys(filter(None, map(_drawing, estimands))),
-        graphs=dict.fromkeys(filter(None, (each.to_dict().get("graph") for each in estimands))),
-        failures=_failures(findings),
-        forests=_forests(findings),
-        title=title,
-        curve=curve,
-        origin=origin,
-        versions=versions(),
-        caution=CAUTION,
+    html = pages.get_template("page.html").render(
+        title=title or _title(findings), sections=sections, most_rows=MOST_ROWS
     )
+    return html, [part for *_, parts in sections for part in parts]
 
 
-def _if_any(diagnostic: Callable[[], object]) -> object:
-    try:
-        return diagnostic()
-    except MethodError:
-        return None
+def _title(findings: Sequence[Finding]) -> str:
+    effect = findings[0].effect
+    causes = effect.estimand.treatment or "crossing the cutoff"
+    names = map(effect.request.options.label, [causes] if isinstance(causes, str) else causes)
+    outcomes = dict.fromkeys(each.effect.outcome_label for each in findings)
+    return f"The effect of {listing(names)} on {listing(outcomes, 3)}"
 
 
-def _score(effect: Any) -> list[str | pd.DataFrame]:
-    """The score's coefficients or calibration. A spline's would tell a reader nothing."""
-    if isinstance(getattr(effect.method, "propensity", None), Auto | Spline):
-        return []
-    score = getattr(effect, "propensity", None)
-    return [] if score is None else score.sections()
-
-
-def _drawing(estimand: Any) -> str | None:
-    return estimand.to_svg() if hasattr(estimand, "to_svg") and estimand.graph.drawable else None
-
-
-def _failures(findings: Sequence[Finding]) -> dict[tuple[str, str], list[str]]:
-    """The estimates that failed each check with each message; a wrong graph fails them all."""
-    found: dict[tuple[str, str], list[str]] = {}
-    for each in findings:
-        for name, verdict in (each.verdicts or {}).items():
-            if verdict.status == "failed":
-                found.setdefault((name, verdict.message), []).append(each.name)
-    return found
-
-
-def _forests(findings: Sequence[Finding]) -> list[pd.DataFrame]:
-    """A table for each set of effects that can share an axis."""
-    alike: dict[tuple[str, str], dict[str, Effect]] = {}
-    for each in findings:
-        key = each.effect.scale, each.effect.estimand.outcome
-        alike.setdefault(key, {})[each.name] = each.effect
-    return [effect_table(effects) for effects in alike.values() if len(effects) > 1]
-
-
-def _keywords(effect: Effect) -> str:
-    keywords = effect.request.options.as_keywords()
-    return ", ".join(f"{name}={value!r}" for name, value in keywords.items())
-
-
-def _cell(value: Any, fixed: bool = False) -> str:
-    """A value in a table; a `fixed` one has three decimals, however small it is.
-
-    >>> [_cell(each) for each in (1566, 0.123456, float("nan"), True, ("a", "b"))]
-    ['1,566', '0.1235', '', 'True', 'a, b']
-    """
-    if isinstance(value, tuple | list):
-        return ", ".join(map(str, value))
-    if pd.isna(value):
-        return ""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        return str(value)
-    if fixed:
-        return f"{value:z.3f}"
-    return f"{value:,}" if isinstance(value, Integral) else number(float(value))
+def _curve(curve: DoseResponse | None) -> Iterator[Part]:
+    if curve is not None:
+        caption = "The mean outcome if everyone got each dose or level."
+        yield Figure("dose-response", as_svg(curve.plot), caption)
+        yield from printed(curve.sections(), "dose-response")

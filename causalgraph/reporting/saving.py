@@ -20,7 +20,7 @@ def save(texts: Mapping[Path, str], overwrite: bool = True) -> None:
         with ExitStack() as undo:
             moves = {}
             for path, text in texts.items():
-                content = text.encode(errors="backslashreplace")
+                content = encoded(text)
                 _make_folder(path.parent, undo)
                 if not overwrite:
                     path.touch(exist_ok=False)
@@ -42,6 +42,11 @@ def save(texts: Mapping[Path, str], overwrite: bool = True) -> None:
             f"{'Free some space, or choose' if full else 'Choose'} another place"
             f"{'' if overwrite else ' with --out'}."
         ) from None
+
+
+def encoded(text: str) -> bytes:
+    """The bytes that `save` writes for a text."""
+    return text.encode(errors="backslashreplace")
 
 
 def _make_folder(folder: Path, undo: ExitStack) -> None:

@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ _KEYWORDS |= {"by": str | list[str], "fill": dict[str, _LEVEL]}
 _KEYWORDS |= {"where": dict[str, list[_LEVEL] | dict[str, _LEVEL] | _LEVEL]}
 _IDENTIFYING = {"adjust": str | list[str], "strategy": str, "through": str | list[str]}
 _GRAPH = {"graph": str, "latent": list[str], "selected": list[str]}
-_OF_GRAPH = {**_GRAPH, "treatment": str | list[str], "outcome": str, **_IDENTIFYING}
+_OF_GRAPH = {**_GRAPH, "treatment": str | list[str], "outcome": str | list[str], **_IDENTIFYING}
 # At the top of a file, these are the defaults of every estimate.
 _INHERITED = {"method": str, **_KEYWORDS, "checks": bool | list[Any], "sensitivity": bool | Table}
 _TOP = {
@@ -70,6 +70,7 @@ class Plan:
     checks: tuple[cg.Check | str, ...]  # the only text is DEFAULT_CHECKS
     sensitivity: Table | None  # its keywords; None if it is turned off
     needs_sensitivity: bool  # asked for, rather than given where it applies
+    number: int = 1  # of its [[estimate]] table, which it shares with the other outcomes
 
 
 @dataclass(frozen=True)
@@ -114,13 +115,17 @@ def plan_study(settings: Table, folder: Path, name: str = "", text: str = "") ->
         raise StudyError('It names no data. Add data = "file.csv" at the top.')
     with within("data"):
         planner = _Planner(settings, folder, {"data": data_file(folder, settings["data"])})
-    estimand = planner.estimand()
-    tables = _estimate_tables(settings)
-    plans = []
-    for number, table in enumerate(tables, 1):
-        with within(f"estimate {number}" if "estimate" in settings else None):
-            plans.append(planner.plan(estimand, table))
-    names = Counter(plan.name for plan in plans if plan.name)
+    plans: list[Plan] = []
+    estimands, outcomes = [], _by_outcome(settings)
+    for outcome, own in outcomes.items():
+        each = replace(planner, settings=own)
+        with within(outcome and f"outcome {outcome}"):
+            estimands.append(each.estimand())
+        for number, table in enumerate(_estimate_tables(settings), 1):
+            with within(f"estimate {number}" if "estimate" in settings else None):
+                plans.append(replace(each.plan(estimands[-1], table), number=number))
+    estimand = estimands[0]
+    names = Counter(plan.name for plan in plans[: len(plans) // len(outcomes)] if plan.name)
     if twice := [name for name, count in names.items() if count > 1]:
         raise StudyError(f"Two estimates are named {twice[0]!r}. Rename one.")
     title, seed = settings.get("title"), settings.get("seed", Options.seed)
@@ -218,6 +223,23 @@ def _require_in_place(settings: Table) -> None:
     for key in ("title", "data", "graph", "treatment", "latent", "selected", "dose_response"):
         if key in below:
             raise StudyError(f"{key} is below a [table], and so part of it. Move it to the top.")
+
+
+def _by_outcome(settings: Table) -> dict[str, Table]:
+    """The settings for each of several outcomes; for a single one, under an empty name."""
+    design = settings.get("design")
+    names = (settings if design is None else design).get("outcome")
+    if not isinstance(names, list):
+        return {"": settings}
+    if not names or not all(isinstance(name, str) and names.count(name) == 1 for name in names):
+        raise StudyError('outcome must list each column once, as in outcome = ["death", "stay"].')
+    if names[1:] and settings.get("dose_response", False) is not False:
+        raise StudyError("dose_response gives one curve. Name one outcome, or leave it out.")
+    return {
+        name: settings | (own if design is None else {"design": design | own})
+        for name in names
+        for own in [{"outcome": name}]
+    }
 
 
 def _estimate_tables(settings: Table) -> list[Table]:

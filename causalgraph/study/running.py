@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import causalgraph as cg
 from causalgraph.data.source import Source, open_source
 from causalgraph.errors import CausalGraphError, DataError, suggestion
+from causalgraph.estimators.comparison import adjusted_p_values
+from causalgraph.estimators.options import Options
 from causalgraph.refutation.refute import default_checks
-from causalgraph.reporting.findings import Finding, Origin, in_words, labels, versions
+from causalgraph.reporting.findings import Finding, Origin, if_any, in_words, labels, versions
 from causalgraph.reporting.page import render
-from causalgraph.reporting.saving import save
+from causalgraph.reporting.parts import as_files
+from causalgraph.reporting.saving import encoded, save
 from causalgraph.study.inputs import fingerprint
 from causalgraph.study.keys import Table, within
 from causalgraph.study.models import MODELS
@@ -44,12 +50,12 @@ class Results:
 
 
 def run_and_write(study: Study, folder: Path) -> Results:
-    """Run a study, and write its results.json and report.html."""
+    """Run a study, and write its results.json, its report.html, and the report's files."""
     # Hashed first, in case a file is edited during a long run. The reader names a missing one.
     files = {role: fingerprint(f) for role, f in study.files.items() if f.location.exists()}
     results = run_study(study)
     curve = results.dose_response
-    record = {
+    record: Table = {
         "format_version": FORMAT_VERSION,
         "title": study.title,
         **files,
@@ -60,8 +66,15 @@ def run_and_write(study: Study, folder: Path) -> Results:
         "versions": versions(),
     }
     origin = Origin(study.name, study.text, list(files.values()))
-    page = render(results.findings, study.title, curve, origin)
-    save({folder / "results.json": to_json(record), folder / "report.html": page})
+    page, parts = render(results.findings, study.title, curve, origin)
+    texts = as_files(parts)
+    record["files"] = {name: _sha256(encoded(text)) for name, text in texts.items()}
+    texts |= {"results.json": to_json(record), "report.html": page}
+    stale = [path for path in _written_earlier(folder) if path.name not in texts]
+    save({folder / name: text for name, text in texts.items()})
+    for path in stale:
+        with suppress(OSError):
+            path.unlink()
     return results
 
 
@@ -74,7 +87,10 @@ def run_study(study: Study) -> Results:
             curve = cg.dose_response(estimand, source, **study.dose_response)
         study = replace(study, plans=[p for each in study.plans for p in _by_level(each, curve)])
     plans = study.plans
-    names = labels([plan.method for plan in plans], [plan.name for plan in plans])
+    outcomes = [Options(**plan.keywords).label(plan.estimand.outcome) for plan in plans]
+    names = labels([plan.method for plan in plans], [plan.name for plan in plans], outcomes)
+    if len({plan.estimand.outcome for plan in plans}) > 1:
+        _read_at_once(plans, source)
     places = names if len(plans) > 1 else [""]
     estimated = []
     for place, plan in zip(places, plans, strict=True):
@@ -85,12 +101,50 @@ def run_study(study: Study) -> Results:
     for place, name, plan, (effect, measures) in zip(places, names, plans, estimated, strict=True):
         with within(place):
             findings.append(Finding(name, effect, _verdicts(plan, effect), measures))
-    return Results(study, findings, curve)
+    return Results(study, _with_holm(plans, findings), curve)
 
 
 def to_json(value: object) -> str:
     """Strict JSON in ASCII, which every reader and terminal takes alike."""
     return json.dumps(plain(value), indent=2, allow_nan=False) + "\n"
+
+
+def _written_earlier(folder: Path) -> list[Path]:
+    """The tables and figures that an earlier run recorded here, and that nobody has changed."""
+    try:
+        hashes = dict(json.loads((folder / "results.json").read_bytes())["files"])
+        found = (path for path in folder.iterdir() if path.name in hashes and path.is_file())
+        return [path for path in found if _sha256(path.read_bytes()) == hashes[path.name]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _read_at_once(plans: list[Plan], source: Source) -> None:
+    """Read every outcome's columns in one pass. The source keeps them."""
+    options = Options(**plans[0].keywords)
+    names = [name for plan in plans for name in plan.estimand.columns]
+    names += filter(None, [options.weights, options.duration, *options.groupings])
+    keys = options.design_columns
+    options.open(source).table((), list(dict.fromkeys([*names, *keys])), keys)
+
+
+def _with_holm(plans: list[Plan], findings: list[Finding]) -> list[Finding]:
+    """The findings, with each p-value adjusted for the outcomes of its [[estimate]] table."""
+    families: dict[int, list[Finding]] = {}
+    for plan, finding in zip(plans, findings, strict=True):
+        families.setdefault(plan.number, []).append(finding)
+    adjusted = {
+        finding: p_value
+        for family in families.values()
+        for finding, p_value in zip(
+            family, adjusted_p_values([each.effect for each in family]), strict=False
+        )
+    }
+    return [replace(each, p_adjusted=adjusted.get(each)) for each in findings]
 
 
 def _by_level(plan: Plan, curve: Any) -> list[Plan]:
@@ -155,9 +209,13 @@ def _record(plan: Plan, finding: Finding) -> Table:
         {"name": check.name} | {k: v for k, v in vars(check).items() if k != "ties"}
         for check in _checks(plan, finding.effect)
     ]
+    arms, crude = (if_any(partial(getattr, finding.effect, k)) for k in ("arms", "unadjusted"))
     return {
         "name": finding.name,
         **finding.effect.to_dict(),
+        "p_adjusted": finding.p_adjusted,
+        "arms": None if arms is None else arms.reset_index(names="level").to_dict("records"),
+        "unadjusted": crude and {k: getattr(crude, k) for k in ("value", "se", "ci", "p_value")},
         "estimand": {k: v for k, v in plan.estimand.to_dict().items() if k != "graph"},
         "checks": checks,
         "verdicts": {} if finding.verdicts is None else finding.verdicts.to_dict(),

@@ -4,12 +4,16 @@ from html import unescape
 from html.parser import HTMLParser
 
 import matplotlib
+import numpy as np
+import pandas as pd
 import pytest
 from matplotlib import pyplot
 
 import causalgraph as cg
+from causalgraph.reporting.parts import Table
 from tests.simulations.studies import standard
 
+PYTHON = r"cg\.|\w\(\)|[a-z]=[^ ]|\b(None|nan|DoublyRobust)\b"
 MARKUP = '<script>"&$x^$</script>'
 
 
@@ -45,14 +49,14 @@ def full(effect):
 def test_the_answer_comes_first_and_every_part_follows(effect, full):
     html, verdicts, measures = full
     page = Page(html)
-    order = "answer graph assumptions rows estimates diagnostics verdicts sensitivity methods"
-    assert re.findall(r'<section id="(\w+)"', html) == [*order.split(), "reproduce"]
-    assert page.text.index(effect.sentence()) < page.text.index("Graph")
+    order = "answer rows table-1 estimates checks sensitivity methods assumptions reproduce"
+    assert re.findall(r'<section id="([\w-]+)"', html) == order.split()
+    assert page.text.index(effect.sentence()) < page.text.index("Table 1")
     messages = [verdict.message for verdict in verdicts.values()]
     for text in [*effect.estimand.assumptions, *messages, measures.sentence()]:
         assert text in page.text
     assert effect.method.describe() in page.text
-    assert page.tags.count("svg") == 5  # graph, balance, overlap, placebo, contours
+    assert page.tags.count("svg") == 4  # balance, overlap, contours, graph
 
 
 def test_the_page_needs_nothing_outside_itself(full):
@@ -96,14 +100,14 @@ def test_several_effects_on_different_scales_and_without_covariates():
     failed = cg.refute(effects[2], lambda _: cg.Verdict("failed", "Look again."))
     html = unescape(cg.report(effects, [None, None, failed]).html)
     assert all(effect.sentence() in html for effect in effects)
-    assert "(Doubly robust (3)).</b>\nLook again." in html[: html.index("</section>")]
+    assert "(Doubly robust (3)).</b> Look again." in html[: html.index("</section>")]
 
 
 def test_a_graph_too_large_to_draw_is_still_reported():
     edges = [("t", "y"), *(("y", f"later{i}") for i in range(600))]
     effect = cg.estimate(cg.identify(cg.Graph(edges), "t", "y"), standard(100, covariates=0)[1])
     html = cg.report(effect).html
-    assert 'id="graph"' not in html and "later599" in html
+    assert 'class="graph"' not in html and "later599" in html
 
 
 def test_wrong_arguments(effect, full, tmp_path):
@@ -123,3 +127,41 @@ def test_a_failure_that_estimates_share_is_stated_once(effect):
 def test_a_curve_must_be_one(effect):
     with pytest.raises(cg.MethodError, match=r"cg\.dose_response"):
         cg.report(effect, dose_response=True)
+
+
+def visible(report):
+    return Page(re.sub(r"(?s)<style.*?</style>", "", report.html)).text
+
+
+@pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
+def test_warnings_are_given_once_and_in_prose():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=1500)
+    t = rng.random(1500) < 1 / (1 + np.exp(-2.4 * x))
+    data = pd.DataFrame({"x": x, "t": t, "y": x + t + rng.normal(size=1500)})
+    estimand = cg.identify(cg.Graph("x -> {t y}; t -> y"), "t", "y")
+    effect = cg.estimate(estimand, data, cg.Weighting(cg.Logit()))
+    assert ".overlap()" in effect.caveats[0]
+    verdicts = cg.refute(effect, ["overlap"])
+    text = visible(cg.report([effect] * 3, [verdicts] * 3))
+    assert text.count("Overlap is thin") == text.count("Each group's chances") == 1
+    assert not re.search(PYTHON, text)
+
+
+def test_no_row_of_the_data_is_shown():
+    estimand, data = standard(200, covariates=1)
+    data = data.set_axis([f"patient{i}" for i in data.index])
+    data["x0"] = ["1,234.5", *data.x0.round(2).astype(str)[1:]]
+    with warnings.catch_warnings(action="ignore"):
+        effect = cg.estimate(estimand, data, cg.Regression(cg.Linear()))
+    assert "patient0" in repr(effect)
+    verdicts = cg.refute(effect, lambda _: cg.Verdict("failed", "Odd.", table=data.head()))
+    assert not re.search("patient|1,?234.5", visible(cg.report(effect, verdicts)))
+
+
+def test_a_table_is_inert_in_a_spreadsheet_and_keeps_its_numbers():
+    texts = ["=1+1", "+x", "-x", "@x", "\t=x", "a;=b"]
+    frame = pd.DataFrame({"=head": [-1.5, -np.inf, 2, 3, 4, 5]}, pd.Index(texts, name="name"))
+    lines = Table("t", frame).to_csv().splitlines()
+    assert lines[:3] == ['\ufeff"name","\'=head"', '"\'=1+1",-1.5', '"\'+x",""']
+    assert [line[:2] for line in lines[3:]] == ["\"'", "\"'", "\"'", '"a']

@@ -87,7 +87,7 @@ class NetworkEffect(ExposureEffect):
     def _draw(self, kind: str, ax: Axes | None) -> Axes:
         if kind != "effect" or not self.has_spillover:
             return super()._draw(kind, ax)
-        rows = {"direct": self, **self._named_groups(), "spillover": self.spillover}
+        rows = {"direct": self, **self.named_groups(), "spillover": self.spillover}
         return effect_table(rows).plot(ax)
 
 

@@ -134,7 +134,7 @@ class MediationEffect(WeightedEffect):
 
     def _draw(self, kind: str, ax: Axes | None) -> Axes:
         parts = {name: effect for name, effect in self.parts().items() if name != "proportion"}
-        return effect_table({self.noun: self, **self._named_groups(), **parts}).plot(ax)
+        return effect_table({self.noun: self, **self.named_groups(), **parts}).plot(ax)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

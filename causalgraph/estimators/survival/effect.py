@@ -77,7 +77,8 @@ class SurvivalEffect(ArmEffect):
         return self.outcome_label if is_plain and self.outcome_label != name else event
 
     @property
-    def _measure(self) -> str:
+    def measure(self) -> str:
+        """The risk or the mean time, and its horizon."""
         time = f"{self.horizon:,.6g}"
         by = f"{time} {self._time_unit}" if self._time_unit else f"{self._duration} = {time}"
         if self.scale == "rmst":

@@ -152,7 +152,7 @@ class StraightCovariates(Check):
             f"{number(effect.value)} ({p_is(p_value)})"
         )
         if p_value < trial.alpha and abs(move) > _LARGE * effect.se:
-            message = advised(
+            message: str = advised(
                 f"{found}, so straight lines do not hold them fixed",
                 "; use TwoStage() with its default model of the covariates.",
             )

@@ -68,7 +68,7 @@ class Interference(Check):
         clearest = table.sort_values("p_value").iloc[0]
         z, p = float(clearest["z"]), min(float(clearest["p_value"]) * len(table), 1.0)
         if p < trial.alpha:
-            message = advised(
+            message: str = advised(
                 f"Among like units, {network.outcome} {'rises' if z > 0 else 'falls'} with "
                 f"{clearest.name} ({p_is(p)}), so the treatment spills over or neighbours share "
                 "a hidden confounder",

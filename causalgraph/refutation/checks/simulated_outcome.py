@@ -52,7 +52,7 @@ class SimulatedOutcome(Refitting):
         default = default_estimator(effect)
         flexible = (default.fit_arms if own.sample.arms else default.fit_doses)(own.sample, task)
         if hasattr(flexible, "residuals"):  # the default fell back on a partially linear slope
-            message = advised(
+            message: str = advised(
                 "The doses are heaped, so no flexible fit has a known slope to simulate from",
                 "; compare the estimate with that of PartiallyLinear.",
             )
