@@ -98,7 +98,8 @@ def estimates(findings: Findings) -> Iterator[Part]:
         records.append(_record(finding.name, effect) | {"p_adjusted": finding.p_adjusted})
     table = pd.DataFrame(records).set_index("estimate")
     holm = " Holm's p allows for the number of outcomes." * (len(leading) > 1)
-    caption = f"Estimates for different populations answer different questions.{holm}"
+    differ = len({each.effect.population for each in findings}) > 1
+    caption = "Estimates for different populations answer different questions." * differ + holm
     yield _effects("estimates", table, caption)
     for _, alike in table.groupby(["measure", "unit", "scale"], sort=False):
         if alike["target"].count() > 1:

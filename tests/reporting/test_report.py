@@ -120,7 +120,7 @@ def test_wrong_arguments(effect, full, tmp_path):
 
 def test_a_failure_that_estimates_share_is_stated_once(effect):
     verdicts = cg.refute(effect, lambda effect: cg.Verdict("failed", "Too few rows."))
-    html = cg.report({"A": effect, "B": effect}, [verdicts, verdicts]).html
+    html = cg.report(dict.fromkeys("ABC", effect), [verdicts, verdicts, None]).html
     assert re.findall(r"Failed check: (.*?)\.", html) == ["check (A; B)"]
 
 

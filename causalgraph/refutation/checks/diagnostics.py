@@ -45,7 +45,7 @@ class Balance(Check):
         if not fit.sample.arms:
             message = (
                 "A dose has no two groups for the limit on their difference to apply to; "
-                "SimulatedOutcome tests its adjustment instead."
+                "simulated outcomes test its adjustment."
             )
             return Verdict("inconclusive", message)
         if not covariates:
