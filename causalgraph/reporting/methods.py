@@ -45,7 +45,7 @@ def methods(findings: Sequence[Finding], curve: Any) -> Iterator[Part]:
     yield Text(" ".join([*told, *_scrutiny(findings), f"{software}."]))
     for finding in findings[1:]:
         own = [each for each in _sentences(finding.effect) if each not in told]
-        yield Text(" ".join(own) or "As above.", "", f"{finding.name}.")
+        yield Text(" ".join([*own, "The rest is as above."]), "", f"{finding.name}.")
     if curve is not None:
         yield Text(curve.describe(), "", "Dose and response.")
 
@@ -60,8 +60,8 @@ def assumptions(findings: Sequence[Finding]) -> Iterator[Part]:
     if labels := findings[0].effect.request.options.labels:
         key = "; ".join(f"{name} is {label}" for name, label in labels.items())
         yield Text(f"In the data, {key}.", "note")
-    for lines, whose in shared(findings, lambda each: [each.effect.estimand.assumptions]):
-        yield Text("\n  - ".join([f"The estimate is causal if these hold{whose}:", *lines]))
+    lines = (text + whose for text, whose in shared(findings, lambda each: each.effect.assumptions))
+    yield Text("\n  - ".join(["An estimate is a causal effect if these hold:", *lines]))
     yield Text("Why this identifies the effect", "heading")
     told = (text for each in estimands for text in [each.summary(), *each.reasoning()])
     yield from printed(dict.fromkeys(told), "")
@@ -123,7 +123,7 @@ def _sentences(effect: Effect) -> list[str]:
 
 
 def _interval(effect: Effect) -> str:
-    kind = _INTERVALS.get(effect.interval, f"the {effect.interval} one")
+    kind = _INTERVALS.get(effect.interval, f"the {effect.interval} interval")
     if effect.interval == WALD:
         is_normal = effect.df >= 1000  # the same to two decimals
         kind = "Wald's" + f", on {effect.df:.0f} degrees of freedom" * (not is_normal)

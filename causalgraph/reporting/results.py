@@ -227,7 +227,7 @@ def _particulars(findings: Findings) -> Iterator[Part]:
         remarks[finding.name] = [
             p.text for p in parts if isinstance(p, Text) and p.text not in told
         ]
-        if (kind := (type(effect), effect.outcome_label)) in drawn:
+        if (kind := (type(effect).__name__, effect.outcome_label)) in drawn:
             continue
         drawn.add(kind)
         for place, part in enumerate(parts):

@@ -51,6 +51,7 @@ outcome = {outcome}
 # weights = "column"   # sampling weights
 # cluster = "column"   # rows that belong together, such as a school's; or a list of two
 # by = "column"        # the effect within each level of a column
+# labels = {{ column = "Text" }}   # what the report calls a column
 level = 0.95
 seed = 0
 

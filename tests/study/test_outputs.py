@@ -80,3 +80,16 @@ def test_a_run_takes_away_its_own_stale_files_and_no_others(run):
     assert "report-subgroups.svg" in listed.keys() - run(QUICK)["files"].keys()
     assert not Path("out/report-subgroups.svg").exists()
     assert Path("out/report-mine.csv").exists() and Path("out/report-subgroups.csv").exists()
+
+
+def test_the_example_of_mortality_keeps_every_row(cli, tmp_path):
+    example = Path(__file__).parents[2] / "examples/nhefs"
+    text = (example / "mortality.toml").read_text("utf-8")
+    (tmp_path / "followup.csv").write_bytes((example / "followup.csv").read_bytes())
+    (tmp_path / "study.toml").write_text(f"{QUICK}imputations = 3\n{text}", "utf-8")
+    assert cli("run", tmp_path / "study.toml", "--out", tmp_path).exit_code == 0
+    table = pd.read_csv(tmp_path / "report-table-1.csv", index_col="covariate")
+    assert table.loc["Cholesterol (mg/dL)", "missing"] == 16
+    rows = pd.read_csv(tmp_path / "report-estimates.csv", index_col="estimate")["n"]
+    assert rows[["Doubly robust", "Complete cases"]].tolist() == [1629, 1552]
+    assert "Rubin" in (tmp_path / "report.html").read_text("utf-8")

@@ -57,6 +57,17 @@ class SurvivalEffect(ArmEffect):
         return dict(zip(self.sample.arms[:2], self.fit.values.tolist(), strict=False))
 
     @property
+    def assumptions(self) -> tuple[str, ...]:
+        """The estimand's, and that censoring is independent."""
+        is_modelled = isinstance(self.fit.means, ModelledMeans)
+        alike = "the treatment and the covariates" if is_modelled else "the treatment"
+        return (
+            *super().assumptions,
+            f"Independent censoring: among rows alike in {alike}, those whose follow-up ends "
+            "early have the same later risk as those who stay.",
+        )
+
+    @property
     def curves(self) -> pd.DataFrame:
         """Each arm's adjusted risk, with its pointwise interval, at every time of the event."""
         return self._curves.copy()
