@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, TypeVar
 
-from causalgraph.errors import MethodError
+from causalgraph.errors import CausalGraphError, MethodError
 from causalgraph.estimators.comparison import adjusted_p_values
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Method
@@ -82,10 +82,10 @@ def labels(
 
 
 def if_any(ask: Callable[[], T]) -> T | None:
-    """A detail of an effect, or None if its design has no such thing."""
+    """A detail of an effect, or None if its design or its data cannot give it."""
     try:
         return ask()
-    except MethodError:
+    except CausalGraphError:
         return None
 
 

@@ -106,7 +106,9 @@ def _sentences(effect: Effect) -> list[str]:
         )
     if estimator := _ESTIMATORS.get(effect.method.name):
         found.append(f"The estimator was {estimator}.")
-    found += [effect.describe(), _MISSING.get(options.missing, "") * bool(effect.missing.any())]
+    found.append(effect.describe())
+    if options.missing in _MISSING and effect.missing.any():
+        found.append(_MISSING[options.missing])
     if coded := [label(name) for name in options.categorical if name in estimand.columns]:
         found.append(f"The codes of {listing(coded, 60)} were taken as categories.")
     if options.weights:
@@ -119,7 +121,7 @@ def _sentences(effect: Effect) -> list[str]:
     if effect.groups_p_values:
         columns = listing(map(label, effect.groups_p_values), 60)
         found.append(f"The effect was also estimated by {columns}, with a test of interaction.")
-    return list(filter(None, found))
+    return found
 
 
 def _interval(effect: Effect) -> str:

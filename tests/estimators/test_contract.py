@@ -3,7 +3,9 @@
 import json
 import multiprocessing
 import pickle
+import re
 from functools import cache
+from html import unescape
 from typing import get_args
 
 import dask.dataframe as dd
@@ -15,7 +17,7 @@ from scipy import stats
 
 import causalgraph as cg
 from causalgraph.estimators.adjustment import AdjustingMethod
-from causalgraph.estimators.methods import METHOD_NAMES, MethodName, method_class
+from causalgraph.estimators.methods import DEFAULT_METHODS, METHOD_NAMES, MethodName, method_class
 from tests.simulations.studies import expit
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
@@ -156,6 +158,14 @@ def test_a_pickle_still_prints_compares_and_reports(name, strategy):
     if name in ("doubly_robust", "synthetic_control") and strategy != "network":  # plots are slow
         assert cg.report(loaded).html == cg.report(effect).html
         assert cg.refute(loaded).to_dict() == cg.refute(effect).to_dict()
+
+
+@pytest.mark.parametrize(("strategy", "name"), DEFAULT_METHODS.items())
+def test_every_design_has_a_report_that_speaks_no_python(strategy, name):
+    effect = effect_of(name, strategy)
+    text = unescape(re.sub(r"(?s)<(style|svg).*?</\1>|<[^>]*>", " ", cg.report(effect).html))
+    assert text.count(effect.sentence()) == 1
+    assert not re.search(r"cg\.|\w\(\)|[a-z]=\S|\b(None|nan|DoublyRobust)\b", text)
 
 
 @pytest.mark.parametrize("name", METHODS)
