@@ -170,7 +170,7 @@ class Effect(Printable, Result):
     @property
     def n_dropped(self) -> int:
         """The number of rows left out, for any of the reasons in `flow`."""
-        counts_rows = self.estimand.strategy != "longitudinal"
+        counts_rows: bool = self.estimand.strategy != "longitudinal"
         return self.fit.n_dropped + not_eligible(self.request) * counts_rows
 
     @property
