@@ -123,6 +123,8 @@ class Residuals:
         levels = {name: each.shape[1] for name, each in self.effects.items()}
         sizes = [f"{name} ({n:,} levels)" for name, n in levels.items() if n > _MOST_INDICATORS]
         alone = f" {self.singletons:,} rows are alone in their level, and so carry no weight."
+        if self.singletons == 1:
+            alone = " 1 row is alone in its level, and so carries no weight."
         text = f"Fixed effects were absorbed for {listing(sizes)}.{alone * bool(self.singletons)}"
         return (text,) if sizes else ()
 
@@ -321,7 +323,7 @@ def _of_terms(terms: Sequence[Term], sample: Sample) -> Controls:
         if sizes[name] > _MOST_INDICATORS or (sample.is_clustered and place < 2)
     )
     dense = [term for term in terms if len(term) > 1 or term[0] not in absorbed]
-    features = partial(_features, Basis.of(dense, sample))
+    features = partial(_features, Basis.of(dense, sample).untangled(sample))
     return Controls((features,), absorbed, tuple("*".join(term) for term in terms))
 
 

@@ -77,7 +77,8 @@ def batches(panel: PanelData, never: bool) -> Iterator[Batch]:
 
 def linear_basis(sample: Sample) -> Basis | None:
     """Each covariate once; None if there are none."""
-    return Basis.of(read_terms(None, sample.covariates), sample) if sample.covariates else None
+    terms = read_terms(None, sample.covariates)
+    return Basis.of(terms, sample).untangled(sample) if terms else None
 
 
 def compare(panel: PanelData, batch: Batch, basis: Basis | None) -> Cells:

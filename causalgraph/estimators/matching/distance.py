@@ -136,7 +136,8 @@ def covariate_space(sample: Sample, block: Block, *, whiten: bool) -> Space:
             f"Distances between {len(block):,} rows on {len(features):,} columns and levels would "
             "not fit in memory. Use Matching(distance='propensity'), or DoublyRobust."
         )
-    values = Basis((), tuple(features), sample.centres).design(block).dense
+    basis = Basis(tuple((name,) for name in sizes), tuple(features), sample.centres)
+    values = (basis.untangled(sample) if whiten else basis).design(block).dense
     weight = block.w / block.w.sum()
     values[1:] -= (values[1:] @ weight)[:, None]
     unbiased = len(block) / (len(block) - 1)

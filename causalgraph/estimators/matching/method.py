@@ -184,13 +184,13 @@ class Matching(AdjustingMethod):
     def _match(self, sample: Sample, task: Task, score: Fitted | None) -> ArmFit:
         block = sample.whole("Matching")
         scores = None if score is None else sample.gather(lambda b: chances(score, b)[1])
-        space = self._space(sample, block, scores)
+        space, terms = self._space(sample, block, scores), read_terms(None, sample.covariates)
         matched = Matched(
             sample,
             block,
             space,
             self._matches(sample, block, task, space, scores),
-            Basis.of(read_terms(None, sample.covariates), sample) if self.bias_correction else None,
+            Basis.of(terms, sample).untangled(sample) if self.bias_correction else None,
             scores if self._is_on_score else None,
             tuple(dict.fromkeys([*self.exact, *self._widths])),
         )
