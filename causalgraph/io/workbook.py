@@ -1,8 +1,6 @@
 """Excel and OpenDocument workbooks."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -56,7 +54,7 @@ def _find_table(file: File, wanted: Wanted) -> _Table:
                 f"The sheets are {listing(map(repr, sheets))}."
             )
         chosen = sheets if file.sheet is None else [file.sheet]
-        tables = {sheet: _table(book.get_sheet_by_name(sheet), wanted) for sheet in chosen}
+        tables = {sheet: _table(book, sheet, wanted) for sheet in chosen}
     complete = [sheet for sheet, table in tables.items() if wanted.all_in(table[1])]
     if len(complete) > 1:
         raise DataError(
@@ -66,13 +64,17 @@ def _find_table(file: File, wanted: Wanted) -> _Table:
     return max(tables.values(), key=lambda table: wanted.likeness(table[1]), default=(0, [], []))
 
 
-def _table(sheet: Any, wanted: Wanted) -> _Table:
+def _table(book: CalamineWorkbook, name: str, wanted: Wanted) -> _Table:
+    try:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+        merged = sheet.merged_cell_ranges
+    except MergedCellsNotSupported:
+        sheet, merged = book.get_sheet_by_name(name, load_merged_cells=False), []
     rows = sheet.to_python(skip_empty_area=False)
     position, names = wanted.header_among([as_text(cell) for cell in row] for row in rows)
     # A cell that is merged over several rows is the value of each.
-    with suppress(MergedCellsNotSupported):
-        for (top, left), (bottom, _) in sheet.merged_cell_ranges:
-            if top > position and left < len(names):
-                for row in rows[top + 1 : bottom + 1]:
-                    row[left] = rows[top][left]
+    for (top, left), (bottom, _) in merged:
+        if top > position and left < len(names):
+            for row in rows[top + 1 : bottom + 1]:
+                row[left] = rows[top][left]
     return position, names, rows[position + 1 :]

@@ -136,6 +136,7 @@ def test_sas_data_sets(read):
     np.testing.assert_array_equal(table["y"], [1.234, np.nan, 0, -2e9])
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning:causalgraph")
 def test_merged_cells_and_durations(read, tmp_path):
     book = openpyxl.Workbook()
     stays = [timedelta(hours=hours) for hours in (5, 30, 24)]
