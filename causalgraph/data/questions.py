@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -67,12 +68,19 @@ def refuse_open(questions: Sequence[Question]) -> None:
     """Raise if there are questions, with all of them in one message."""
     lines = list(map(str, questions))
     if coded := [each for each in questions if each.codes]:
-        column, code = coded[0].column, coded[0].codes[0]
-        key = json.dumps(column, ensure_ascii=False)
+        table = json.dumps(
+            {each.column: each.codes for each in coded},
+            ensure_ascii=False,
+            separators=(", ", " = "),
+        )
+        flags = [
+            f"--missing-code {shlex.quote(f'{each.column}={code}')}"
+            for each in coded
+            for code in each.codes
+        ]
         lines.append(
-            f"In a study file that is missing_codes = {{ {key} = [{json.dumps(code)}] }}, and on "
-            f"the command line --missing-code {column}={code}. Add missing='drop' to leave out "
-            "the rows with missing codes."
+            f"In a study file that is missing_codes = {{ {table[1:-1]} }}, and on the command line "
+            f"{' '.join(flags)}. Add missing='drop' to leave out the rows with missing codes."
         )
     if lines:
         raise DataError("\n".join(lines))
@@ -148,15 +156,27 @@ def about_labels(name: str, codes: list[float], known: Mapping[Any, str]) -> Que
 
 
 def about_digits(name: str, tally: Tally) -> Question | None:
-    """The question whether whole numbers stored as text are amounts, if they make rare levels."""
-    if not tally.is_text or tally.is_category or tally.word or tally.has_amounts:
+    """The question whether numbers stored as text are amounts, if the answer matters.
+
+    It does if whole numbers would make rare levels, or if fractions would merge two spellings.
+    """
+    if not tally.is_text or tally.is_category or tally.word:
+        return None
+    answers = {"they are amounts": {"amounts": [name]}, "they are codes": {"categorical": [name]}}
+    if tally.has_amounts:
+        spellings = sorted((float(each), each) for each in tally.levels or () if type(each) is str)
+        for (one, first), (other, second) in pairwise(spellings):
+            if one == other:
+                finding = (
+                    f"The column {name!r} holds both {first!r} and {second!r}, stored as text."
+                )
+                return Question(name, finding, answers)
         return None
     is_padded = any(re.match(r"0\d", str(level)) for level in tally.levels or ())
     counts = tally.extremes.counts
     if is_padded or len(counts) <= _MANY_LEVELS or (counts < _RARE_LEVEL).sum() < _PILE:
         return None
     finding = f"The column {name!r} holds many different whole numbers, stored as text."
-    answers = {"they are amounts": {"amounts": [name]}, "they are codes": {"categorical": [name]}}
     return Question(name, finding, answers)
 
 

@@ -236,3 +236,22 @@ def test_a_labelled_scale_can_be_used_as_numbers(data, rng, labelled):
 def test_senseless_answers_are_refused(data, keywords, message):
     with pytest.raises(cg.CausalGraphError, match=message):
         effect(data, **keywords)
+
+
+def test_text_codes_that_are_one_number_are_asked_about(data, rng):
+    item = rng.integers(3, size=ROWS)
+    coded = data.assign(x=np.array(["1.1", "1.10", "2.5"])[item], y=data["y"] + 5 * item)
+    with pytest.raises(cg.DataError, match=r"both '1\.1' and '1\.10'"):
+        effect(coded)
+    assert effect(coded, categorical=["x"]).value == value(coded.assign(x=item), categorical=["x"])
+    assert effect(coded, amounts=["x"]).value == value(coded.astype({"x": float}))
+    distinct = coded.replace({"x": {"1.10": "1.20"}})
+    assert effect(distinct).value == value(distinct.astype({"x": float}))
+
+
+def test_the_lines_for_a_study_file_and_the_command_line_hold_every_code(data):
+    data.loc[:9, "x"], data.loc[10:19, "x"], data.loc[20:29, "y"] = -999, -998, 9999
+    with pytest.raises(cg.DataError) as refusal:
+        effect(data)
+    assert 'missing_codes = { "y" = [9999], "x" = [-999, -998] }' in str(refusal.value)
+    assert "--missing-code y=9999 --missing-code x=-999 --missing-code x=-998" in str(refusal.value)
