@@ -52,10 +52,11 @@ def read_follow_up(request: Request, numbers: list[str]) -> FollowUp:
     """The checked rows of a request with a `duration`. The columns in `numbers` ride along."""
     estimand, options = request.estimand, request.options
     outcome, duration = estimand.outcome, str(options.duration)
-    if not isinstance(options.censored, Hashable):
-        raise MethodError(
-            f"censored must be one level, not {options.censored!r}. Merge levels in the data first."
-        )
+    for keyword, level in (("event", options.event), ("censored", options.censored)):
+        if not isinstance(level, Hashable):
+            raise MethodError(
+                f"{keyword} must be one level, not {level!r}. Merge levels in the data first."
+            )
     if duration in (*estimand.columns, *options.groupings, *(options.where or ())):
         raise MethodError(
             f"duration={duration!r} is the follow-up time, so it cannot also be the treatment, the "
@@ -64,9 +65,10 @@ def read_follow_up(request: Request, numbers: list[str]) -> FollowUp:
             "graph."
         )
     horizon, in_unit = _horizon(request, duration)
-    status, event, note = _statuses(
-        _levels(request.source, outcome), options.event, options.censored
-    )
+    levels = _levels(request.source, outcome)
+    if outcome not in options.categorical:
+        _refuse_codes(levels, options.event, options.censored)
+    status, event, note = _statuses(levels, options.event, options.censored)
     sample = prepare(
         request.source,
         replace(options, categorical=(*options.categorical, outcome)),
@@ -149,6 +151,17 @@ def _levels(source: Source, name: str) -> Levels:
         return _levels(source.source, name)
     table = source.table([name])
     return Levels(name, survey(table, [name], {name})[2][name], table.info[name], True, False)
+
+
+def _refuse_codes(levels: Levels, *named: Any) -> None:
+    """Ask about a far code, such as 9 for "unknown", which would pass for a competing event."""
+    coded = about_codes(levels.name, levels.tally, {}, True)
+    if coded and not {*coded.codes} <= {levels.find(each) for each in named if each is not None}:
+        answers = {
+            "that stands for missing": {"missing_codes": {levels.name: list(coded.codes)}},
+            "it is a kind of event": {"categorical": [levels.name]},
+        }
+        refuse_open([replace(coded, answers=answers)])
 
 
 def _statuses(levels: Levels, event: Any, censored: Any) -> tuple[dict[Any, int], str, str]:

@@ -246,3 +246,22 @@ def test_the_command_line_and_the_study_file(tmp_path, monkeypatch):
     )
     (tmp_path / "study.toml").write_text(f"{text}\ndose_response = true")
     assert "takes no duration" in CliRunner().invoke(main, ["run", "study.toml"]).output
+
+
+def test_a_far_code_is_not_taken_for_a_competing_event_unasked():
+    is_unknown = SINGLE.index % 20 == 0
+    coded = SINGLE.assign(status=SINGLE.status.mask(is_unknown, 9))
+    for keywords in ({}, {"event": 1}):
+        with pytest.raises(cg.DataError, match=r"holds 9 in 35 rows.*categorical"):
+            numbers(coded, **keywords)
+    dropped = numbers(coded, missing_codes={"status": [9]}, missing="drop")
+    assert dropped.expected == numbers(SINGLE[~is_unknown])
+    competing = numbers(coded, event=1, categorical=["status"])
+    assert competing.expected == numbers(coded.replace({"status": {9: 2}}), event=1)
+    named = numbers(DATA.replace({"status": {0: 9}}), event=1, censored=9)
+    assert named.expected == numbers(DATA, event=1)
+
+
+def test_several_events_are_refused():
+    with pytest.raises(cg.MethodError, match="event must be one level"):
+        numbers(DATA, event=[1, 2])
