@@ -306,3 +306,15 @@ def test_a_window_of_few_rows_agrees_with_rdrobust_and_warns(seed, given, expect
     effect = cg.estimate(SHARP, pd.DataFrame({"x": x, "y": y}), cg.LocalPolynomial(given))
     assert [effect.bandwidth, effect.value, *effect.ci] == pytest.approx(expected, rel=1e-4)
     assert "One side has only" in effect.caveats[0]
+
+
+@pytest.mark.parametrize(("rule", "strict"), [("<=", "<"), (">", ">=")])
+def test_up_to_a_day_is_ambiguous_among_times_of_day(rule, strict):
+    data = study()
+    data["x"] = pd.Timestamp("2020-04-01") + pd.to_timedelta(data.x * 30, "D")
+    with pytest.raises(cg.DataError, match=f"treated_if='{strict}', with '2020-04-01'"):
+        cg.estimate(cg.Discontinuity("x", "2020-03-31", "y", treated_if=rule), data)
+    effect = cg.estimate(cg.Discontinuity("x", "2020-04-01", "y", treated_if=strict), data)
+    days = data.assign(x=data.x.dt.normalize())
+    by_day = cg.estimate(cg.Discontinuity("x", "2020-03-31", "y", treated_if=rule), days)
+    assert effect.value == pytest.approx(by_day.value, abs=2 * effect.se)

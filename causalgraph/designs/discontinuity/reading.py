@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,7 @@ def read_rows(request: Request) -> Rows:
         require_numbers(running, tallies[running])
     x = _from_cutoff(frame[running], design.cutoff)
     _require_both_sides(frame, x, request)
+    _require_clear_day(design, x)
     # The running variable may serve as the clusters too, so its own column stays as it is.
     offset = running if running not in (options.cluster, options.weights) else f"{running} - cutoff"
     frame[offset], frame[_SIDE] = x, x > 0
@@ -122,6 +123,20 @@ def _require_both_sides(frame: pd.DataFrame, x: Floats, request: Request) -> Non
         f"{SIDE_NAMES[int((known < 0).any())]} the cutoff of {design.cutoff_in_words}: {found}. "
         "Check the cutoff and its units."
     )
+
+
+def _require_clear_day(design: Discontinuity, days: Floats) -> None:
+    """Raise if a rule such as "up to 31 March" could mean that day's start or its end."""
+    start, strict = design.cutoff, {"<=": "<", ">": ">="}.get(design.treated_if or "")
+    if not (strict and isinstance(start, datetime) and start.time() == time()):
+        return
+    if count := np.count_nonzero((days > 0) & (days < 1)):
+        raise DataError(
+            f"{design.running!r} has times of day, and {count:,} of them fall on {start.date()}, "
+            f"so treated_if={design.treated_if!r} could put them on either side. Pass "
+            f"treated_if={strict!r}, with '{(start + DAY).date()}' as the cutoff if that whole day "
+            "comes before it."
+        )
 
 
 def _from_cutoff(column: pd.Series[Any], cutoff: float | datetime) -> Floats:
