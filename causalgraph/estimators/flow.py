@@ -23,7 +23,9 @@ def require_baseline(estimand: Any, options: Options) -> None:
 
     def problem(columns: list[str]) -> str | None:
         is_graphical = columns and isinstance(estimand, Estimand)
-        return adjustment_problem(estimand, columns) if is_graphical else None
+        # A negative control need not be in the graph.
+        is_known = is_graphical and estimand.outcome in estimand.graph.nodes
+        return adjustment_problem(estimand, columns) if is_known else None
 
     if named := [column for column in chosen if column in roles]:
         raise MethodError(

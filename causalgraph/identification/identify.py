@@ -114,7 +114,7 @@ def adjustment_problem(estimand: Estimand, extra: Iterable[str]) -> str | None:
     added = {extra} if isinstance(extra, str) else set(extra)
     if isinstance(estimand, Pathway):
         return estimand.problem(added.intersection(graph.nodes))
-    given = added.intersection(graph.nodes).union(estimand.adjustment)
+    given = added.union(estimand.adjustment).intersection(graph.nodes)
     backdoor = Backdoor(graph, estimand.treatment, estimand.outcome)
     if estimand.strategy == "backdoor":
         return backdoor.problem(given)

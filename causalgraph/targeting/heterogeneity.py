@@ -25,6 +25,7 @@ from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.estimate import answer
+from causalgraph.estimators.method import Request
 from causalgraph.estimators.partially_linear import PartiallyLinear
 from causalgraph.identification import Estimand, adjustment_problem
 from causalgraph.inference.intervals import Interval
@@ -190,7 +191,7 @@ def heterogeneity(
     require_choice("better", better, ("higher", "lower"))
     require_whole("seed", seed, 0)
     estimand = _estimand_of(effect)
-    names, notes = _modifiers(estimand, on)
+    names, notes = _modifiers(estimand, on, effect.request)
     widened = _adjusted_for(effect, names)
     fit, level, sign = widened.fit, effect.level, 1 if better == "higher" else -1
     assert isinstance(fit, ArmFit)
@@ -264,7 +265,7 @@ def _estimand_of(effect: Effect) -> Estimand:
     )
 
 
-def _modifiers(estimand: Estimand, on: Any) -> tuple[tuple[str, ...], list[str]]:
+def _modifiers(estimand: Estimand, on: Any, request: Request) -> tuple[tuple[str, ...], list[str]]:
     """The columns that the effect may vary with, as the graph allows, and notes on them."""
     given = estimand.adjustment if on is None else [on] if isinstance(on, str) else on
     names = tuple(dict.fromkeys(given)) if np.iterable(given) else ()
@@ -274,7 +275,11 @@ def _modifiers(estimand: Estimand, on: Any) -> tuple[tuple[str, ...], list[str]]
             + (": the adjustment set is empty." if on is None else f", not {on!r}.")
         )
     graph, treatment = estimand.graph, estimand.treatment
-    why = adjustment_problem(estimand, names)
+    chosen_by = [
+        *(request.options.where or ()),
+        *([request.subgroup.column] if request.subgroup else []),
+    ]
+    why = adjustment_problem(estimand, [*names, *chosen_by])
     if later := [name for name in names if name in graph.dag.descendants([treatment])]:
         why = why or f"{later[0]} is an effect of {treatment}, so it is not known before treating."
     if why:
