@@ -133,15 +133,20 @@ class Reading:
         """A column as a reader sees it."""
         return (self.labels or {}).get(name, name)
 
-    def open(self, data: object) -> Source:
-        """The source for what a user passed as `data`, read as these keywords say."""
+    def open(self, data: object, expected: Sequence[str] | None = None) -> Source:
+        """The source for what a user passed as `data`, read as these keywords say.
+
+        `expected` lists the other columns that will be asked for, if they are known.
+        """
         if both := [name for name in self.amounts if name in self.categorical]:
             raise MethodError(f"{listing(both)} cannot be in both amounts and categorical.")
         codes, fill = self.missing_codes or {}, self.fill or {}
         kinds: dict[str, Any] = dict.fromkeys([*codes, *fill], "any")
         kinds |= dict.fromkeys(self.amounts, "amounts") | dict.fromkeys(self.categorical, "codes")
         rules = {n: Rule(kind, tuple(codes.get(n, ())), fill.get(n)) for n, kind in kinds.items()}
-        return eligible(open_source(data, rules), self.where or {})
+        where = self.where or {}
+        expected = None if expected is None else [*expected, *rules, *where, *(self.labels or ())]
+        return eligible(open_source(data, rules, expected), where)
 
 
 def prepare(

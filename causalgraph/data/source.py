@@ -1,4 +1,4 @@
-"""The user's data, whatever their kind: a pandas, Polars, Arrow or Dask frame, or a file."""
+"""The user's data, whatever their kind: a frame of some library, a query or a file."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from causalgraph.data.block import Mask
+from causalgraph.data.queries import Query, is_query
 from causalgraph.data.strata import SamplingDesign
 from causalgraph.data.streams import Stream, dask_stream, is_large, parquet_stream
 from causalgraph.data.table import Table, present
@@ -48,11 +49,16 @@ class Source(Protocol):
         """The strata and clusters of all the user's rows, whichever of them this source keeps."""
 
 
-def open_source(data: object, rules: Mapping[str, Rule] | None = None) -> Source:
-    """The source for what a user passed as `data`, with what the user says of some columns."""
+def open_source(
+    data: object, rules: Mapping[str, Rule] | None = None, expected: Names | None = None
+) -> Source:
+    """The source for what a user passed as `data`, with what the user says of some columns.
+
+    A query fetches only the `expected` columns, if they are given, until others are asked for.
+    """
     if isinstance(data, Subgroup):
         return replace(data, source=open_source(data.source, rules))
-    source = data if isinstance(data, _Data) else _Data(_store(data))
+    source = data if isinstance(data, _Data) else _Data(_store(data, expected))
     return source if rules is None else replace(source, rules=rules, designs={})
 
 
@@ -225,7 +231,7 @@ def _normalised(name: str, stored: Stored, rule: Rule) -> tuple[pd.Series[Any], 
     return filled(name, stored, values, rule, info), info
 
 
-def _store(data: Any) -> _Store:
+def _store(data: Any, expected: Names | None) -> _Store:
     if isinstance(data, pd.DataFrame):
         # pandas copies on write, so this costs nothing and no later edit reaches it.
         frame = data.copy(deep=False)
@@ -239,20 +245,28 @@ def _store(data: Any) -> _Store:
         with reading(file.location):
             is_streamed = file.location.exists() and is_parquet(file.location) and is_large(file)
             return _File(file, _stamp(file), is_streamed)
+    if is_query(data):
+        return _Query(Query(data, expected))
     if hasattr(data, "to_delayed") and hasattr(data, "columns"):
         is_indexed = data.index.name is not None and data.index.name not in data.columns
         return _Dask(data.reset_index() if is_indexed else data.copy())
     if hasattr(data, "__arrow_c_stream__"):
         try:
-            return _Frame(pa.table(data))
+            table = pa.table(data)
         except pa.ArrowException as error:
             raise DataError(
                 f"This {type(data).__name__} cannot be read as a table ({error}). Pass a frame of "
                 "just the columns that the study needs."
             ) from error
+        if not (len(table) or hasattr(data, "__len__")):
+            raise DataError(
+                "This stream gave no rows. If it was read before, open it again; or read it once "
+                "with pyarrow.table(stream), and pass that each time."
+            )
+        return _Frame(table)
     raise DataError(
-        "The data must be a pandas, Polars, Arrow or Dask frame, or the path of a file, "
-        f"not a {type(data).__name__}." + " Call .collect() on it first." * hasattr(data, "collect")
+        "The data must be a pandas, Polars, Arrow or Dask frame, a DuckDB relation, an Arrow "
+        f"stream or the path of a file, not a {type(data).__name__}."
     )
 
 
@@ -288,6 +302,17 @@ class _Frame(_Store):
         if isinstance(self.data, pd.DataFrame):
             return _Frame(self.data.loc[:, self.data.columns.isin(columns)])
         return _Frame(self.data.select(present(self.data.column_names, (), columns)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Query(_Store):
+    query: Query
+
+    def load(self, wanted: Wanted) -> dict[str, Stored]:
+        return _Frame(self.query.table(wanted.columns, wanted.optional)).load(wanted)
+
+    def narrowed(self, columns: Names) -> _Store:
+        return _Frame(self.query.table((), columns)).narrowed(columns)
 
 
 @dataclass(frozen=True, eq=False)

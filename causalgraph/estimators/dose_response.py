@@ -167,7 +167,7 @@ def dose_response(
     chosen = method_for("backdoor", method)
     if not isinstance(chosen, AdjustingMethod) or chosen.default_target() != "ate":
         raise MethodError(f"{chosen!r} gives no means for everyone. Use DoublyRobust.")
-    request = Request(estimand, options.open(data), chosen, options)
+    request = Request.of(estimand, data, chosen, options)
     require_baseline(request.estimand, request.options)
     named = _named(at)
     with offering_imputation(request):

@@ -63,7 +63,7 @@ def estimate(
 ) -> Effect:
     """Estimate an effect, with its confidence interval, or say why the data cannot give it.
 
-    `data` is a pandas, Polars, Arrow or Dask frame, or a path. `method` is a method or its
+    `data` is a pandas, Polars, Arrow or Dask frame, a query or a path. `method` is a method or its
     snake-case name; the default suits the estimand, and is `DoublyRobust` for a backdoor one.
 
     `target` is whom the effect is about: "ate" (everyone), "att" (the treated), "atc" (the
@@ -99,7 +99,7 @@ def estimate(
         )
     chosen = method_for(estimand.strategy, method)
     options = Options.of(keywords | {"target": _target(chosen, target)})
-    request = Request(estimand, options.open(data), chosen, options)
+    request = Request.of(estimand, data, chosen, options)
     _require_labelled(request)
     with offering_imputation(request):
         effect = answer(request)

@@ -77,6 +77,12 @@ class Request:
     options: Options
     subgroup: Subgroup | None = None  # the level of `by` that the answer is about
 
+    @staticmethod
+    def of(estimand: Any, data: object, method: Method, options: Options) -> Request:
+        """The request on what a user passed as `data`."""
+        source = options.open(data, _named_columns(estimand, method, options))
+        return Request(estimand, source, method, options)
+
     def with_options(self, **changes: Any) -> Request:
         """The request with some keywords changed."""
         return replace(self, options=replace(self.options, **changes))
@@ -92,10 +98,15 @@ class Request:
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle travels, so it holds no column of the user's that the study does not name.
-        graph = getattr(self.estimand, "graph", None)
-        given = [*vars(self.options).values(), *vars(self.method).values()]
-        names = [*self.estimand.columns, *(graph.nodes if graph else ()), *self.options.categorical]
-        names += [*self.options.groupings, *(each for each in given if isinstance(each, str))]
+        names = _named_columns(self.estimand, self.method, self.options)
         subgroup = self.subgroup and self.subgroup.narrowed(names)
         names += [self.subgroup.column] if self.subgroup else []
         return vars(self) | {"source": self.source.narrowed(names), "subgroup": subgroup}
+
+
+def _named_columns(estimand: Any, method: Method, options: Options) -> list[str]:
+    """Every name in a study that may be a column's."""
+    graph = getattr(estimand, "graph", None)
+    given = [*vars(options).values(), *vars(method).values()]
+    names = [*estimand.columns, *(graph.nodes if graph else ()), *options.categorical]
+    return [*names, *options.groupings, *(each for each in given if isinstance(each, str))]

@@ -99,7 +99,9 @@ class NewRows:
         )
         # Where only their case tells levels apart, a rare one must not pass for a slip.
         exact = [c.name for c in columns if len({*map(level_key, c.levels)}) < len(c.levels)]
-        table = reading.open(data).table([each.name for each in columns], identifiers=exact)
+        table = reading.open(data, expected=()).table(
+            [each.name for each in columns], identifiers=exact
+        )
         frame = table.whole("A prediction")
         encoded: dict[str, Array] = {}
         unusable, outside = {}, {}
