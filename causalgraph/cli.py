@@ -268,6 +268,8 @@ def _print(results: Results) -> None:
             click.echo(f"  {verdicts.summary()}")
             for name in verdicts.having("failed"):
                 click.echo(f"  Failed: {name}: {verdicts[name].message}")
+        for each in filter(None, [finding.heterogeneity, finding.policy]):
+            click.echo(f"\n{each!r}")
 
 
 def _judge(results: Results, strict: bool) -> None:

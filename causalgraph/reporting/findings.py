@@ -16,6 +16,8 @@ from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Method
 from causalgraph.refutation.sensitivity import Sensitivity
 from causalgraph.refutation.verdict import Verdicts
+from causalgraph.targeting.heterogeneity import Heterogeneity
+from causalgraph.targeting.policy import Policy
 
 T = TypeVar("T")
 
@@ -32,6 +34,8 @@ class Finding:
     verdicts: Verdicts | None = None
     sensitivity: Sensitivity | None = None
     p_adjusted: float | None = None  # for the number of outcomes
+    heterogeneity: Heterogeneity | None = None
+    policy: Policy | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,13 @@ class Origin:
     files: Sequence[Mapping[str, str | None]]
 
 
-def gather(effects: object, verdicts: object, sensitivity: object) -> list[Finding]:
+def gather(
+    effects: object,
+    verdicts: object,
+    sensitivity: object,
+    heterogeneity: object = None,
+    policy: object = None,
+) -> list[Finding]:
     """The findings in the arguments of `report`."""
     names = list(effects) if isinstance(effects, Mapping) else None
     listed = _one_each(effects, Effect, names, "effects")
@@ -52,12 +62,14 @@ def gather(effects: object, verdicts: object, sensitivity: object) -> list[Findi
     tests = [
         _one_each(verdicts, Verdicts, names, "verdicts", len(listed)),
         _one_each(sensitivity, Sensitivity, names, "sensitivity", len(listed)),
+        _one_each(heterogeneity, Heterogeneity, names, "heterogeneity", len(listed)),
+        _one_each(policy, Policy, names, "policy", len(listed)),
     ]
     given = [None] * len(listed) if names is None else list(map(str, names))
     outcomes = [each.outcome_label for each in listed] if names is None else None
     named = labels([each.method for each in listed], given, outcomes)
     adjusted: Sequence[float | None] = adjusted_p_values(listed) or (None,) * len(listed)
-    return list(map(Finding, named, listed, tests[0], tests[1], adjusted))
+    return list(map(Finding, named, listed, tests[0], tests[1], adjusted, tests[2], tests[3]))
 
 
 def labels(

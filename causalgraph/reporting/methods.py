@@ -48,6 +48,8 @@ def methods(findings: Sequence[Finding], curve: Any) -> Iterator[Part]:
         yield Text(" ".join([*own, "The rest is as above."]), "", f"{finding.name}.")
     if curve is not None:
         yield Text(curve.describe(), "", "Dose and response.")
+    for text in {each.heterogeneity.describe() for each in findings if each.heterogeneity}:
+        yield Text(text, "", "Who benefits.")
 
 
 def assumptions(findings: Sequence[Finding]) -> Iterator[Part]:

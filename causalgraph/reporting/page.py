@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from html import escape
 from os import PathLike
 from pathlib import Path
@@ -17,8 +18,10 @@ from causalgraph.refutation.verdict import Verdicts
 from causalgraph.reporting import methods, results
 from causalgraph.reporting.figures import as_svg
 from causalgraph.reporting.findings import Finding, Origin, gather
-from causalgraph.reporting.parts import MOST_ROWS, Figure, Part, printed
+from causalgraph.reporting.parts import MOST_ROWS, Figure, Part, Text, printed
 from causalgraph.reporting.saving import save
+from causalgraph.targeting.heterogeneity import Heterogeneity
+from causalgraph.targeting.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,14 @@ def report(
     *,
     title: str | None = None,
     dose_response: DoseResponse | None = None,
+    heterogeneity: Heterogeneity | Iterable[Heterogeneity | None] | None = None,
+    policy: Policy | Iterable[Policy | None] | None = None,
 ) -> Report:
     """One HTML page for a reviewer, with no scripts and no network; written to `path` if given.
 
     `effects` is one effect, a list, or a dict by name; the first gives the answer. `verdicts` and
-    `sensitivity` belong to the first, or are lists or dicts with one for each effect.
+    `sensitivity` belong to the first, or are lists or dicts with one for each effect. So do
+    `heterogeneity` and `policy`.
 
     >>> data = pd.DataFrame({"t": [0, 0, 0, 1, 1, 1], "y": [1, 2, 3, 4, 5, 6]})
     >>> effect = cg.estimate(cg.identify(cg.Graph("t -> y"), "t", "y"), data)
@@ -59,7 +65,8 @@ def report(
         raise MethodError(f"path must be the name of a file, not a {type(path).__name__}.")
     if not isinstance(dose_response, DoseResponse | None):
         raise MethodError("dose_response must be the result of cg.dose_response(estimand, data).")
-    html, _ = render(gather(effects, verdicts, sensitivity), title, dose_response)
+    findings = gather(effects, verdicts, sensitivity, heterogeneity, policy)
+    html, _ = render(findings, title, dose_response)
     if path is None:
         return Report(html, None)
     save({(path := Path(os.path.expanduser(path))): html})
@@ -82,6 +89,7 @@ def render(
         ("estimates", "Crude and adjusted results", results.estimates(findings)),
         ("curve", "Dose and response", _curve(curve)),
         ("subgroups", "Subgroups", results.subgroups(findings)),
+        ("benefit", "Who benefits", _who_benefits(findings)),
         ("checks", "Checks", results.checks(findings)),
         ("sensitivity", "Sensitivity to hidden confounding", results.sensitivity(findings)),
         ("methods", "Methods", methods.methods(findings, curve)),
@@ -116,3 +124,20 @@ def _curve(curve: DoseResponse | None) -> Iterator[Part]:
         caption = "The mean outcome if everyone got each dose or level."
         yield Figure("dose-response", as_svg(curve.plot), caption)
         yield from printed(curve.sections(), "dose-response")
+
+
+def _who_benefits(findings: Sequence[Finding]) -> Iterator[Part]:
+    captions = {
+        "groups": "The effect on held-out rows, by their predicted benefit.",
+        "qini": "The Qini curve: what treating a share of the held-out rows gains.",
+    }
+    for finding in findings:
+        found, policy = finding.heterogeneity, finding.policy
+        if (found or policy) and len(findings) > 1:
+            yield Text(finding.name, "heading")
+        if found:
+            yield from printed(found.sections(), "benefit")
+            for kind, caption in captions.items():
+                yield Figure(f"benefit-{kind}", as_svg(partial(found.plot, kind)), caption)
+        if policy:
+            yield from printed(policy.sections(), "policy")

@@ -47,6 +47,8 @@ _GRAPH = {"graph": str, "latent": list[str], "selected": list[str]}
 _OF_GRAPH = {**_GRAPH, "treatment": str | list[str], "outcome": str | list[str], **_IDENTIFYING}
 # At the top of a file, these are the defaults of every estimate.
 _INHERITED = {"method": str, **_KEYWORDS, "checks": bool | list[Any], "sensitivity": bool | Table}
+_INHERITED |= {"heterogeneity": bool | Table}
+POLICY_KEYS = {"cost": float | dict[str, float], "depth": int}
 _TOP = {
     "title": str,
     "data": str | Table,
@@ -70,6 +72,7 @@ class Plan:
     checks: tuple[cg.Check | str, ...]  # the only text is DEFAULT_CHECKS
     sensitivity: Table | None  # its keywords; None if it is turned off
     needs_sensitivity: bool  # asked for, rather than given where it applies
+    heterogeneity: Table | None = None  # its keywords and its policy's, if it is asked for
     number: int = 1  # of its [[estimate]] table, which it shares with the other outcomes
 
 
@@ -186,8 +189,11 @@ class _Planner:
         sensitivity = _switch(asked.get("sensitivity", True))
         with within("sensitivity"):
             require_keys(sensitivity or {}, {"benchmark": str | list[str]})
+        varying = _switch(asked.get("heterogeneity", False))
+        with within("heterogeneity"):
+            require_keys(varying or {}, keys_of(cg.heterogeneity, "effect") | POLICY_KEYS)
         name, needed = own.get("name"), "sensitivity" in asked
-        return Plan(name, estimand, method, keywords, checks, sensitivity, needed)
+        return Plan(name, estimand, method, keywords, checks, sensitivity, needed, varying)
 
     def check(self, value: object) -> cg.Check | str:
         if value == DEFAULT_CHECKS:

@@ -24,7 +24,7 @@ from causalgraph.reporting.saving import encoded, save
 from causalgraph.study.inputs import fingerprint
 from causalgraph.study.keys import Table, within
 from causalgraph.study.models import MODELS
-from causalgraph.study.reading import DEFAULT_CHECKS, Plan, Study
+from causalgraph.study.reading import DEFAULT_CHECKS, POLICY_KEYS, Plan, Study
 from causalgraph.values import plain
 
 # Raised when a key of results.json is removed or changes its meaning; not for a new key.
@@ -93,14 +93,15 @@ def run_study(study: Study) -> Results:
         _read_at_once(plans, source)
     places = names if len(plans) > 1 else [""]
     estimated = []
-    for place, plan in zip(places, plans, strict=True):
+    for place, name, plan in zip(places, names, plans, strict=True):
         with within(place):
             effect = _estimate(plan, source)
-            estimated.append((effect, _sensitivity(plan, effect)))
+            found = Finding(name, effect, None, _sensitivity(plan, effect))
+            estimated.append(_with_heterogeneity(plan, found))
     findings = []
-    for place, name, plan, (effect, measures) in zip(places, names, plans, estimated, strict=True):
+    for place, plan, found in zip(places, plans, estimated, strict=True):
         with within(place):
-            findings.append(Finding(name, effect, _verdicts(plan, effect), measures))
+            findings.append(replace(found, verdicts=_verdicts(plan, found.effect)))
     return Results(study, _with_holm(plans, findings), curve)
 
 
@@ -186,6 +187,18 @@ def _sensitivity(plan: Plan, effect: cg.Effect) -> Any:
         return None
 
 
+def _with_heterogeneity(plan: Plan, finding: Finding) -> Finding:
+    if (asked := plan.heterogeneity) is None:
+        return finding
+    of_policy = {key: asked[key] for key in POLICY_KEYS if key in asked}
+    own = {key: asked[key] for key in asked if key not in of_policy}
+    with within("heterogeneity"):
+        seeded: Table = {"seed": finding.effect.request.options.seed} | own
+        found = cg.heterogeneity(finding.effect, **seeded)
+        policy = found.policy(**of_policy) if of_policy else None
+    return replace(finding, heterogeneity=found, policy=policy)
+
+
 def _verdicts(plan: Plan, effect: cg.Effect) -> Any:
     if not plan.checks:
         return None
@@ -220,4 +233,6 @@ def _record(plan: Plan, finding: Finding) -> Table:
         "checks": checks,
         "verdicts": {} if finding.verdicts is None else finding.verdicts.to_dict(),
         "sensitivity": None if finding.sensitivity is None else finding.sensitivity.to_dict(),
+        "heterogeneity": finding.heterogeneity and finding.heterogeneity.to_dict(),
+        "policy": finding.policy and finding.policy.to_dict(),
     }

@@ -129,6 +129,15 @@ class Heterogeneity(Printable, Result):
             "predicted to benefit most."
         )
 
+    def describe(self) -> str:
+        """How it was estimated, for a methods paragraph."""
+        return (
+            "Conditional average treatment effects were fitted to doubly robust pseudo-outcomes "
+            "(Nie and Wager 2021; Kennedy 2023), by averaging regressions on adaptively chosen "
+            "terms. The test, the groups and the Qini curve come from four folds, each judged by a "
+            "model from those before it. Rules are chosen on two folds, and valued on two more."
+        )
+
     def sections(self) -> list[str | pd.DataFrame]:
         terms = self.coefficients
         strength = (terms["value"] / terms["se"]).abs().fillna(0).to_numpy()[1:]

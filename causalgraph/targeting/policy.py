@@ -143,7 +143,7 @@ class Policy(Printable, Result):
         )
         treated = 1 - self.shares[self.arms[0]]
         return [
-            "\n".join(self.rules),
+            "\n".join(f"- {rule}" for rule in self.rules),
             f"On {self.n:,} held-out rows this treats {treated:.0%}. Net of a cost of {costs}, it "
             f"gains {in_words(self.gain)} per row over treating nobody, and "
             f"{in_words(self.over_everyone)} over treating everyone.",
@@ -191,6 +191,8 @@ class Evidence:
         gains = np.array([self.sign * c.score(held) - costs[c] * weight for c in self.models])
         gain, everyone = (gains * (given == arms[1:, None])).sum(axis=0), rewards[1:].sum(axis=1)
         asked = {split.column.name for leaf in leaves for split, _ in leaf.answers}
+        way = "higher" if self.sign > 0 else "lower"
+        aim = f"A gain is a {way} {sample.label(sample.outcome)}."
         even = "The effect was not found to vary, so the same is advised for all."
         return Policy(
             leaves,
@@ -203,7 +205,7 @@ class Evidence:
             {sample.arms[arm]: float(weight @ (given == arm) / weight.sum()) for arm in arms},
             self.level,
             len(held),
-            (even,) * (not self.varies),
+            (aim,) if self.varies else (aim, even),
         )
 
     def _costs(self, cost: float | Mapping[Any, float]) -> dict[Contrast, float]:
