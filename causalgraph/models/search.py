@@ -37,9 +37,9 @@ from causalgraph.models.newton import PSEUDO_ROWS, REFIT_TOLERANCE, fit_glms
 from causalgraph.models.screening import Residuals, Screen
 from causalgraph.models.terms import NUMBER
 
-# Limits on the work.
-_MOST_ROUNDS, _MOST_TERMS, _MOST_PARENTS, _LONGEST_SHORTLIST = 14, 120, 70, 120
-_LEAST_GAIN = 10  # of a round's terms, for another round to follow
+# Limits on the work. With many rows the screening is sharp, and a shorter list serves.
+_MOST_ROUNDS, _MOST_TERMS, _MOST_PARENTS = 14, 120, 70
+_SHORTLIST, _SHORTLIST_CELLS = (24, 120), 1_000_000
 
 
 @dataclass
@@ -137,6 +137,9 @@ class _Search:
             return self.chosen
         fit, products = self._fit(), self.chosen.products
         room = int(min(_MOST_TERMS, fit.rows * fit.rarest / 3 - fit.rank))
+        least = max(
+            10, fit.rows * fit.rarest / 2000
+        )  # that a round must gain for another to follow
         numbers = [each for each in self.variables if Shape.SCORE in each.shapes]
         for turn in range(
             _MOST_ROUNDS if any(each.distinct != 1 for each in self.variables) else 0
@@ -148,11 +151,8 @@ class _Search:
                 shortlist = self._shortlist(self._parents(strengths), residuals)
                 gain = self._forward(fit, residuals, shortlist, room - len(products))
                 # Smooth terms get the first try, lest every bent column become a category.
-                is_due = gain < _LEAST_GAIN or turn == _MOST_ROUNDS // 2
-                if (
-                    not (is_due and self._add_category(fit, residuals, numbers))
-                    and gain < _LEAST_GAIN
-                ):
+                is_due = gain < least or turn == _MOST_ROUNDS // 2
+                if not (is_due and self._add_category(fit, residuals, numbers)) and gain < least:
                     break
             fit = self._fit()
         return self.chosen
@@ -241,7 +241,8 @@ class _Search:
         merit = screen.gains(values, residuals) / costs
         best = np.maximum.reduceat(merit, screen.starts[:-1]).round(9)
         products = self.chosen.products
-        length = min(_LONGEST_SHORTLIST, 16 + 4 * np.count_nonzero(best > 1) + 8 * len(products))
+        longest = int(np.clip(_SHORTLIST_CELLS / len(self.block), *_SHORTLIST))
+        length = min(longest, 16 + 4 * np.count_nonzero(best > 1) + 8 * len(products))
         shortlist: dict[Product, float] = {}
         for top in np.argsort(-best, axis=None, kind="stable")[:length]:
             group, at = divmod(top, len(parents))
