@@ -16,7 +16,7 @@ from causalgraph.errors import Caveat, advised
 from causalgraph.models.basis import Basis
 from causalgraph.models.families import classes
 from causalgraph.models.fitted import Fitted, Given, Response
-from causalgraph.models.newton import fit_glms
+from causalgraph.models.glm import fit_glms
 
 _GROUPS = 10
 

@@ -20,8 +20,7 @@ from causalgraph.models import Auto, Logit
 from causalgraph.models.basis import Basis
 from causalgraph.models.families import Family, Tilt
 from causalgraph.models.fitted import Response
-from causalgraph.models.glm import Glm
-from causalgraph.models.newton import NotConverged, fit_glms
+from causalgraph.models.glm import Glm, NotConverged, fit_glms
 from causalgraph.models.terms import as_names, read_terms
 
 

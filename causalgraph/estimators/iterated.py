@@ -29,8 +29,7 @@ from causalgraph.models.fitted import Fitted, Given, Response, Summary
 from causalgraph.models.fitting import AnyModel, fit_models, is_flexible
 from causalgraph.models.glm import Glm
 from causalgraph.models.learners import gives_chances
-from causalgraph.models.model import Model
-from causalgraph.models.plain import Plain
+from causalgraph.models.model import Model, Plain
 from causalgraph.models.terms import read_terms
 from causalgraph.values import FrozenDict
 
@@ -313,7 +312,7 @@ class Conditional:
 
         def hidden(derivative: Floats) -> Floats:
             fits = [each.fit for each in self.fits.values()]
-            extra = self.step.spread(lambda block: sum(fit.inflation(block) - 1 for fit in fits))
+            extra = self.step.spread(lambda block: sum(fit.hc2_factor(block) - 1 for fit in fits))
             return derivative * plain.values * extra
 
         return Traced(plain.values, (plain, lambda derivative: derivative), own=hidden)

@@ -32,8 +32,7 @@ from causalgraph.models.families import Family, Logistic
 from causalgraph.models.fitted import Fitted, Given, Response, Summary, summarise
 from causalgraph.models.fitting import AnyModel, fit_models, is_flexible
 from causalgraph.models.fixed_effects import ByLevel, FixedEffects, crossings
-from causalgraph.models.model import Frozen, Model
-from causalgraph.models.plain import Plain
+from causalgraph.models.model import Frozen, Model, Plain
 from causalgraph.models.terms import Term, read_terms
 
 Columns = Mapping[str, ByRow]  # by the names that messages use

@@ -18,9 +18,8 @@ from causalgraph.models import Auto, Logit
 from causalgraph.models.families import Family
 from causalgraph.models.fitted import Fitted, HeldAt
 from causalgraph.models.fitting import AnyModel, in_words
-from causalgraph.models.glm import Glm
+from causalgraph.models.glm import Glm, fit_glms
 from causalgraph.models.model import Model
-from causalgraph.models.newton import fit_glms
 from causalgraph.models.terms import holds_treatment
 
 

@@ -22,8 +22,7 @@ from causalgraph.inference.stacking import FirstStage, Parts
 from causalgraph.models import Auto, Logit
 from causalgraph.models.fitted import Fitted, Given
 from causalgraph.models.fitting import AnyModel, fit_models
-from causalgraph.models.model import Model
-from causalgraph.models.plain import Plain
+from causalgraph.models.model import Model, Plain
 
 Trim = float | Literal["optimal"] | None
 _NO_CHANCE = 1e-9

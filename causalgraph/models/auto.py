@@ -15,9 +15,8 @@ from causalgraph.models.basis import Basis, Learned
 from causalgraph.models.factors import Products, Variable, calendar_of, gaps_of, variables_of
 from causalgraph.models.families import Family, Logistic, classes
 from causalgraph.models.fitted import Fitted, Response, Rows
-from causalgraph.models.glm import Glm
+from causalgraph.models.glm import PSEUDO_ROWS, REFIT_TOLERANCE, Glm, fit_glms
 from causalgraph.models.model import Frozen, Model
-from causalgraph.models.newton import PSEUDO_ROWS, REFIT_TOLERANCE, fit_glms
 from causalgraph.models.search import Selection, one_against_rest, search
 from causalgraph.models.spline import ROWS_PER_FEATURE, groups_of, main_effects
 

@@ -1,4 +1,4 @@
-"""How linear predictors turn into predictions, and what is minimised to fit them.
+"""The families of generalised linear models: each has an inverse link and a loss.
 
 Arrays have data rows along their last axis, and one row for each predictor or prediction.
 """
@@ -49,7 +49,7 @@ class Family:
         return ones(predicted.shape[1])
 
     def pull(self, predicted: Floats, derivative: Floats) -> Floats:
-        """Turn derivatives by the predictions, in the last axis but one, into ones by predictor."""
+        """The chain rule, from derivatives by the predictions to ones by the linear predictors."""
         return derivative
 
 

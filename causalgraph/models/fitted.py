@@ -1,4 +1,4 @@
-"""What is fitted, and what any fit offers to the estimators."""
+"""A response to predict, and what a fitted nuisance model offers to the estimators."""
 
 from __future__ import annotations
 
@@ -41,21 +41,21 @@ class Summary(NamedTuple):
 
 
 class Fitted:
-    """Predictions for any block of a sample. By default they count as known, not estimated."""
+    """A fitted nuisance model. Unless a subclass says otherwise, its predictions count as known."""
 
     def predict(self, block: Block) -> Floats:
         """One row of predictions for each of the family's predictors."""
         raise NotImplementedError
 
     def slope(self, block: Block, derivative: Floats) -> Floats:
-        """The block's part of some estimates' derivatives by the coefficients.
+        """The gradient of some estimates in the coefficients, summed over the block's rows.
 
-        `derivative[estimate, predictor, row]` is by the predictions.
+        `derivative[estimate, predictor, row]` is their gradient in the predictions.
         """
         return np.zeros((len(derivative), 0))
 
     def influence(self, slope: Floats) -> Callable[[Block], Floats | float]:
-        """Each row's influence, through the coefficients, on estimates with this total slope."""
+        """The first-stage term of the influence function of estimates with this total `slope`."""
         return lambda block: 0.0
 
     def leverage(self, block: Block) -> Floats:
@@ -66,7 +66,7 @@ class Fitted:
         """
         return np.zeros(len(block))
 
-    def inflation(self, block: Block) -> Floats:
+    def hc2_factor(self, block: Block) -> Floats:
         """The HC2 factor of each residual."""
         return (1 - self.leverage(block)) ** -0.5
 
@@ -97,7 +97,7 @@ class Fitted:
 
 @dataclass(frozen=True, eq=False)
 class Given(Fitted):
-    """Predictions that are worked out or looked up without coefficients."""
+    """Predictions without coefficients, such as known scores."""
 
     values: Callable[[Block], Floats]
     column: str | None = None  # of known scores, if that is where the values come from
@@ -114,7 +114,7 @@ class Given(Fitted):
 
 @dataclass(frozen=True, eq=False)
 class HeldAt(Fitted):
-    """A fit's predictions had every row the same value in one column."""
+    """A fit's counterfactual predictions, with one column set to the same value in every row."""
 
     fit: Fitted
     column: str

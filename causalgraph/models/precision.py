@@ -1,4 +1,4 @@
-"""How the spread of a number around its fitted mean changes with the covariates."""
+"""A model of heteroscedasticity: how a number's residual variance follows the covariates."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from causalgraph.models.basis import Basis
 from causalgraph.models.design import rank, whitener
 from causalgraph.models.families import Tilt
 from causalgraph.models.fitted import Fitted, Response
-from causalgraph.models.glm import Glm
-from causalgraph.models.newton import fit_glms
+from causalgraph.models.glm import Glm, fit_glms
 from causalgraph.models.terms import read_terms
 
 _LEAST_SHARE = 1e-4  # of the mean variance; it keeps rows that never vary at a finite precision

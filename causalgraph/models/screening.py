@@ -56,7 +56,7 @@ class Residuals:
         Moulton's (1990) factor for clusters. A term that `is_extrapolated` to another arm must
         also pass Student's t on the rows that carry it.
         """
-        size = (pull := values * self.curvature) @ values
+        size = float((pull := values * self.curvature) @ values)
         if (leverage := pull * values / size).max() > 0.9:
             return np.inf
         left = (self.residual - pull * (values @ self.residual) / size) * values / (1 - leverage)
@@ -65,8 +65,10 @@ class Residuals:
         if self.cluster is not None:
             sums = np.bincount(self.cluster, values * np.sqrt(self.variance))
             variance += self.correlation * max(float(sums @ sums) - modelled, 0)
-        student = 1 + is_extrapolated * (cost + 1) / 2 * (leverage @ leverage)  # Fisher's series
-        return float(cost * student * max(variance / size / self.dispersion, 1))
+        student = 1 + is_extrapolated * (cost + 1) / 2 * float(
+            leverage @ leverage
+        )  # Fisher's series
+        return cost * student * max(variance / size / self.dispersion, 1)
 
     def between(self, codes: Ints, by_cluster: bool) -> float:
         """The chi-squared statistic of the residuals' sums within codes."""

@@ -32,8 +32,7 @@ from causalgraph.models.factors import (
 )
 from causalgraph.models.families import Logistic
 from causalgraph.models.fitted import Response
-from causalgraph.models.glm import Glm
-from causalgraph.models.newton import PSEUDO_ROWS, REFIT_TOLERANCE, fit_glms
+from causalgraph.models.glm import PSEUDO_ROWS, REFIT_TOLERANCE, Glm, fit_glms
 from causalgraph.models.screening import Residuals, Screen
 from causalgraph.models.terms import NUMBER
 

@@ -14,9 +14,8 @@ from causalgraph.models.basis import Basis
 from causalgraph.models.factors import Factor, Shape, Variable, variables_of
 from causalgraph.models.families import Logistic
 from causalgraph.models.fitted import Response, Rows
-from causalgraph.models.glm import Glm
-from causalgraph.models.model import Model, steadying
-from causalgraph.models.newton import fit_glms
+from causalgraph.models.glm import Glm, fit_glms
+from causalgraph.models.model import Model, pilot_pseudo_rows
 from causalgraph.models.search import search
 from causalgraph.models.terms import NUMBER, read_terms
 
@@ -60,7 +59,7 @@ class Spline(Model):
             if len(product) == 2
         )
         basis = basis.plus(list(dict.fromkeys(products)))
-        starts, pseudo_rows = chosen.starts(basis), steadying(sample)
+        starts, pseudo_rows = chosen.starts(basis), pilot_pseudo_rows(sample)
         return fit_glms(pilot, basis, responses, starts, pseudo_rows=pseudo_rows, corrects=True)
 
 

@@ -17,9 +17,8 @@ from causalgraph.errors import MethodError
 from causalgraph.models.basis import Basis
 from causalgraph.models.families import Logistic
 from causalgraph.models.fitted import Response, Rows
-from causalgraph.models.glm import Glm
+from causalgraph.models.glm import Glm, fit_glms
 from causalgraph.models.model import Model
-from causalgraph.models.newton import fit_glms
 from causalgraph.models.terms import Term, as_names, features_of, read_terms
 
 MOST_CANDIDATES = 1000

@@ -21,8 +21,7 @@ from causalgraph.models.basis import Basis
 from causalgraph.models.design import Design, whitener
 from causalgraph.models.families import Logistic
 from causalgraph.models.fitted import Response
-from causalgraph.models.glm import Glm
-from causalgraph.models.newton import fit_glms
+from causalgraph.models.glm import Glm, fit_glms
 from causalgraph.models.terms import read_terms
 
 _IN_COHORT = Response("being in the cohort", Logistic(), lambda block: block.t)

@@ -26,14 +26,12 @@ from causalgraph.estimators.scores import Task
 from causalgraph.inference.stacking import FirstStage, Parts
 from causalgraph.models import Auto, Linear
 from causalgraph.models.basis import Learned
-from causalgraph.models.crossfit import cross_fit
 from causalgraph.models.design import Design, whitener
 from causalgraph.models.families import Family, Logistic
 from causalgraph.models.fitted import Fitted, Response, Rows
-from causalgraph.models.fitting import AnyModel, fit_models, is_flexible
+from causalgraph.models.fitting import AnyModel, cross_fit, fit_models, is_flexible
 from causalgraph.models.glm import Glm
-from causalgraph.models.model import Frozen, Model
-from causalgraph.models.plain import Plain
+from causalgraph.models.model import Frozen, Model, Plain
 from causalgraph.models.terms import factors_of
 
 _MOST_ADDED_VARIANCE = 3  # by a hinge, in multiples of that without it

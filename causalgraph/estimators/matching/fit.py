@@ -213,7 +213,7 @@ class Matched:
             used = sample.with_rows(sample.whole("Matching").take(rows))
             (fit,) = fit_models(Spline(), used, [response], "outcome")
             predicted, residual = sample.gather(fit.predict)[0], np.zeros(len(rest))
-            residual[rows] = (rest - predicted)[rows] * used.gather(fit.inflation)
+            residual[rows] = (rest - predicted)[rows] * used.gather(fit.hc2_factor)
             models[arm] = _OutcomeModel(fit, sample, used, rows, predicted, residual)
         return models
 

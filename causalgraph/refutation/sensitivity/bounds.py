@@ -31,7 +31,7 @@ from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import quantile
 from causalgraph.models import Linear
 from causalgraph.models.fitting import is_flexible
-from causalgraph.models.plain import Plain
+from causalgraph.models.model import Plain
 from causalgraph.models.terms import read_terms
 from causalgraph.refutation.check import offers
 from causalgraph.refutation.rows import at_own_treatment, default_estimator, outcome_models
