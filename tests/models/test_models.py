@@ -114,7 +114,7 @@ def test_a_large_sample_is_fitted_in_full_after_its_pilot():
     assert fit.coef.tolist() == pytest.approx(logit([data["a"], data["b"]], data["t"])[0], rel=1e-8)
 
 
-@pytest.mark.parametrize("term", ["__import__('os')", "a**2", "log(a)", "y", ""])
+@pytest.mark.parametrize("term", ["__import__('os')", "a**b", "log(a)", "y", ""])
 def test_a_term_is_never_evaluated(data, term):
     with pytest.raises(cg.MethodError, match="not in the adjustment set"):
         cg.propensity(SIMULATED, data, cg.Logit([term]))
