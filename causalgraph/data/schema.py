@@ -19,7 +19,7 @@ from causalgraph.io.cells import native
 MOST_LEVELS = 2000
 _EXTREMES = 16
 _ENDS = np.r_[:_EXTREMES, -_EXTREMES:0]
-_CHUNK = 1 << 16
+_CHUNK = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +33,19 @@ class Extremes:
     @staticmethod
     def of(numbers: Floats) -> Extremes:
         """The extremes of the finite numbers."""
-        found = Extremes()
-        for start in range(0, len(numbers), _CHUNK):
-            chunk = numbers[start : start + _CHUNK]
+
+        def counted(chunk: Floats) -> Extremes:
+            values, counts = np.unique(chunk, return_counts=True)
+            is_finite = np.isfinite(values)
+            return Extremes._outer(values[is_finite].astype(float), counts[is_finite], True)
+
+        found, start = counted(numbers[:_CHUNK]), _CHUNK
+        while start < len(numbers):
+            chunk, start = numbers[start : 8 * start], 8 * start
             if not found.is_complete:  # then only the numbers beyond those found can matter
-                low, high = found.values[_EXTREMES - 1 : _EXTREMES + 1]
+                low, high = found.values[_EXTREMES - 1 : _EXTREMES + 1].astype(chunk.dtype)
                 chunk = chunk[(chunk <= low) | (chunk >= high)]
-            values, counts = np.unique(chunk[np.isfinite(chunk)], return_counts=True)
-            found += Extremes._outer(values.astype(float), counts, True)
+            found += counted(chunk)
         return found
 
     def __add__(self, other: Extremes) -> Extremes:

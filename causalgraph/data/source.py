@@ -189,7 +189,10 @@ class _Data:
         info = {name: each[1] for name, each in found.items()}
         if stream:
             return Table(tuple(found), None, stream.recoded(values), info)
-        frame = pd.DataFrame(values, copy=False)
+        # Arrays spare pandas the aligning of equal indexes, which is slow for a small frame.
+        index = next((each.index for each in values.values()), None)
+        arrays = {name: v if v.dtype == object else v.array for name, v in values.items()}
+        frame = pd.DataFrame(arrays, index, copy=False)
         return Table(tuple(found), frame, None, info, isinstance(self.store, _Frame))
 
     def narrowed(self, columns: Names) -> Source:

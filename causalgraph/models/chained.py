@@ -17,7 +17,7 @@ import numpy as np
 from causalgraph.data.block import Array, Floats, Ints
 
 MOST_CATEGORIES = 50
-_CANDIDATES = 8  # for each blank and sweep, besides its present value
+_CANDIDATES = 16  # for each blank and sweep, besides its present value
 _KNOTS = (0.05, 0.275, 0.5, 0.725, 0.95)  # Harrell's (2015) quantiles for a natural spline
 # Cauchy priors on standardised coefficients: the first is that of Gelman and others (2008). The
 # second lets the few bends and products that matter through, and holds the rest near 0.
@@ -197,7 +197,8 @@ class _OutcomeModel:
             values = np.log(stretch) / bend if bend else y
             centred = values - values.mean()
             left = centred - inverse @ (x @ centred) @ x
-            if (fit := -np.log(left.std()) - np.log(stretch).mean()) > best:
+            cost = bool(bend) * np.log(len(y)) / (2 * len(y))  # by Schwarz's criterion
+            if (fit := -np.log(left.std()) - np.log(stretch).mean() - cost) > best:
                 best, self.y[self.seen] = fit, centred / centred.std()
 
     def log_likelihood(self, predicted: Array, rows: Ints) -> Array:
