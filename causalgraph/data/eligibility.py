@@ -72,12 +72,15 @@ def _among(name: str, levels: Any, tally: Tally, table: Table) -> tuple[Keep, st
     for level in levels:
         if isinstance(key := level_key(level), str) and key not in known:
             raise _no_level(name, level, tally)
-    wanted = {known.get(level_key(level)) for level in levels} - {None}
+    # A level's own spelling comes first, since the codes 250.1 and 250.10 differ.
+    present = tally.levels or frozenset()
+    wanted = {v if v in present else known.get(level_key(v)) for v in levels} - {None}
     keys = {key for key, value in known.items() if value in wanted}
 
     def keep(frame: pd.DataFrame) -> Mask:
         codes, distinct = Cells(frame[name]).coded()
-        return np.array([*(level_key(value) in keys for value in distinct), False])[codes]
+        is_kept = [v in wanted if v in present else level_key(v) in keys for v in distinct]
+        return np.array([*is_kept, False])[codes]
 
     return keep, words
 

@@ -89,11 +89,12 @@ def completed(request: Request, prepare: Callable[[Request], object]) -> Iterato
         raise DataError(f"Every value of {listing(empty)} is missing. Check the column.")
     unimputed = replace(request, source=Completed(request.source, rough))
     if not gappy:
-        yield unimputed
+        yield unimputed if rough else request
         return
     prepare(unimputed)
     rows = np.flatnonzero(weights != 0)
-    blanks = tuple(f"{name} ({is_blank[name].sum():,} blank)" for name in gappy)
+    labels = options.labels or {}
+    blanks = tuple(f"{labels.get(name, name)} ({is_blank[name].sum():,} blank)" for name in gappy)
     for donors in _donors(request, frame.iloc[rows], gappy):
         columns = dict(rough)
         for name in gappy:

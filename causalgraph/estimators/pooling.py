@@ -160,7 +160,7 @@ def _of_what(effect: Effect) -> str:
     source: Any = effect.request.source
     while not isinstance(source, Completed | None):
         source = getattr(source, "source", None)
-    return f" of {listing(source.blanks, 12)}" if source else ""
+    return f" of {listing(source.blanks, 12)}" if source and source.blanks else ""
 
 
 class _Pooled:

@@ -46,7 +46,7 @@ outcome = {outcome}
 # amounts = {amounts}
 
 {gaps}
-# missing = "drop"     # use complete rows; or "weight", if only the outcome has gaps
+# missing = "drop"     # use complete rows; or "impute" covariates; or "weight" for the outcome
 
 # weights = "column"   # sampling weights
 # cluster = "column"   # rows that belong together, such as a school's; or a list of two

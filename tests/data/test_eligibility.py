@@ -8,8 +8,10 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 
 import causalgraph as cg
+from causalgraph.cli import main
 
 GRAPH = cg.Graph("{x age} -> {t y}; t -> m -> y -> after; t -> visit")
 ESTIMAND = cg.identify(GRAPH, "t", "y")
@@ -70,6 +72,12 @@ def test_where_takes_codes_and_labels(data, tmp_path):
     for level in (2, "south"):
         effect = cg.estimate(ESTIMAND, tmp_path / "data.dta", METHOD, where={"site": level})
         assert_same(effect, data[data.site == "South"])
+
+
+def test_codes_that_spell_one_number_stay_apart(data):
+    coded = data.assign(site=data.site.map({"North": "250.1", "South": "250.10", "West": "V10"}))
+    effect = cg.estimate(ESTIMAND, coded, METHOD, where={"site": ["250.10"]})
+    assert effect.n == (data.site == "South").sum()
 
 
 def test_groups_of_a_stream_follow_the_eligible_rows(data):
@@ -150,3 +158,14 @@ def test_a_word_fills_codes_and_not_amounts(data):
         cg.estimate(ESTIMAND, gappy, METHOD, fill={"x": "unknown"})
     effect = cg.estimate(ESTIMAND, gappy, METHOD, fill={"x": "unknown"}, categorical=["x"])
     assert_same(effect, gappy.fillna({"x": 2}), categorical=["x"])
+
+
+def test_the_command_line_and_the_score_take_both(data, tmp_path):
+    data.assign(x=data.x.mask(data.index < 50)).to_csv(path := tmp_path / "data.csv", index=False)
+    question = ["estimate", "{x age} -> {t y}; t -> y", str(path), "-t", "t", "-y", "y", "--json"]
+    options = ["--fill", "x=0", "--where", "age>=30", "--where", "age<=60", "--where", "visit=1"]
+    found = json.loads(CliRunner().invoke(main, question + options).stdout)
+    assert found["n"] == (data.age.between(30, 60) & (data.visit == 1)).sum()
+    assert CliRunner().invoke(main, [*question, "--where", "age>30"]).exit_code == 2
+    score = cg.propensity(ESTIMAND, path, fill={"x": 0}, where={"visit": 1})
+    assert "50 cells were blank" in str(score) and len(score.scores) == data.visit.sum()

@@ -89,7 +89,9 @@ def test_pool_refuses_different_questions(data, other):
 
 def test_a_pooled_effect_is_a_whole_effect(data, tmp_path):
     frame = data.assign(y=1 * (data.y > 1))
-    effect = cg.estimate(ESTIMAND, frame, by=["sex", "g"], where={"site": {"min": 5}}, **FEW)
+    options = FEW | {"where": {"site": {"min": 5}}, "labels": {"g": "Group"}}
+    effect = cg.estimate(ESTIMAND, frame, by=["sex", "g"], **options)
+    assert "Group (" in effect.describe()
     effect = pickle.loads(pickle.dumps(effect))
     assert effect.flow.left.tolist() == [500, 450, 450]
     assert effect.missing["x"] == frame.x[50:].isna().sum()

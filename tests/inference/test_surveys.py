@@ -71,6 +71,18 @@ def test_a_subpopulation_keeps_all_clusters(data):
     assert "20 clusters" in str(effect)
 
 
+def test_a_longitudinal_survey_samples_units(data):
+    design = cg.Longitudinal(cg.Graph("t -> y"), "id", "visit", "t", "y")
+    once = data.assign(id=data.index, visit=0)
+    visits = pd.concat([once, once.assign(visit=1, t=once.x)], ignore_index=True)
+    for cluster, df in ((None, data.inside.sum() - 8), ("psu", 12)):
+        keywords = {"survey_strata": "stratum", "cluster": cluster, "where": {"inside": 1}}
+        effect = cg.estimate(design, visits, **keywords)
+        assert (effect.df, effect.flow.rows["read"]) == (df, 1800)
+    with pytest.raises(cg.DataError, match="changes within"):
+        cg.estimate(design, visits.assign(x=visits.t), where={"x": 1})
+
+
 def test_a_stratum_of_one_cluster_is_refused(data):
     lonely = data[(data.stratum != 5) | (data.psu == "b")]
     with pytest.raises(cg.DataError, match="only one cluster where stratum is 5"):

@@ -75,6 +75,9 @@ class LongitudinalAnalysis:
         design, options = request.estimand, replace(request.options, treated=None, control=None)
         outcome, drops = design.outcome, options.missing == "drop"
         frame, row, periods, labels, constant = _read(request)
+        if options.survey_strata:  # a survey samples units, and its design is that of all rows
+            options = replace(options, cluster=options.cluster or design.unit)
+            request.source.design(options.survey_strata, options.cluster)
         steps = len(periods) - (not design.is_immediate)
         if steps < 1:
             raise DataError(

@@ -241,6 +241,8 @@ def test_what_has_no_meaning_is_refused_by_name():
         cg.estimate(NETWORK, DATA, "conditioning")
     with pytest.raises(cg.MethodError, match="two levels"):
         cg.estimate(NETWORK, DATA.assign(t=DATA.id % 3), treated=1, control=0)
+    with pytest.raises(cg.MethodError, match="two levels"):  # and asks nothing about doses
+        cg.estimate(NETWORK, DATA.assign(t=DATA.id % 3))
     mediated = cg.identify(cg.Graph("x -> {t y}; t -> flag -> y"), "t", "y")
     with pytest.raises(cg.MethodError, match="mediator"):
         cg.estimate(cg.Network(mediated, TIES, "id"), DATA, by="flag")
