@@ -188,12 +188,17 @@ def aipw(
                 weight[arm] = 0
         return task.target.weight(block, score), weight, prediction
 
-    def sums(block: Block) -> tuple[float, Floats, Floats, Floats]:
+    def sums(block: Block) -> tuple[float, Floats, Floats, Floats, tuple[Floats, ...]]:
+        """The two averages' denominators and numerators, and their slopes by each outcome model."""
         member, weight, prediction = terms(block)
         residual = np.vecdot(weight, block.y - prediction)
-        return member.sum(), prediction @ member, weight.sum(axis=1) + 1e-300, residual
+        slopes = tuple(
+            model.slope(block, np.array([member, weight[arm]])[:, None])
+            for arm, model in outcomes.items()
+        )
+        return member.sum(), prediction @ member, weight.sum(axis=1) + 1e-300, residual, slopes
 
-    size, predicted, arm_size, residual = sample.sum(sums)
+    size, predicted, arm_size, residual, slopes = sample.sum(sums)
     predicted, residual = predicted / size, residual / arm_size
 
     def parts(block: Block) -> Parts:
@@ -205,18 +210,16 @@ def aipw(
             weight * left / arm_size[:, None], (prediction - predicted[:, None]) * (member / size)
         )
 
-    def by_prediction(arm: int, block: Block, _: Parts) -> Floats:
-        member, weight, _prediction = terms(block)
-        derivative = np.zeros((task.arms, 1, len(block)))
-        derivative[arm, 0] = member / size - weight[arm] / arm_size[arm]
-        return derivative
-
+    stages = tuple(
+        FirstStage(model, np.outer(np.eye(task.arms)[arm], own / size - weighed / arm_size[arm]))
+        for (arm, model), (own, weighed) in zip(outcomes.items(), slopes, strict=True)
+    )
     return ArmFit(
         sample=sample,
         task=task,
         values=predicted + residual,
         parts=parts,
-        first_stages=tuple(FirstStage(m, partial(by_prediction, a)) for a, m in outcomes.items()),
+        first_stages=stages,
         nuisance={"outcome": list(outcomes.values())},
         weights=None if reweight is None else lambda block: block.w * block.r * reweight(block),
     )

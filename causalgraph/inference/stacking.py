@@ -28,30 +28,39 @@ class Parts(NamedTuple):
 
 
 class FirstStage(NamedTuple):
-    """A nuisance model, and the estimates' derivatives by its predictions."""
+    """A nuisance model, and the estimates' derivatives by its predictions.
+
+    Those are by estimate, predictor and row. An estimator that has already summed them into a
+    slope by the model's coefficients gives that instead, which spares a pass.
+    """
 
     model: Fitted
-    derivative: Callable[[Block, Parts], Floats]  # [estimate, predictor, row]
+    derivative: Callable[[Block, Parts], Floats] | Floats
     is_score: bool = False
 
 
 def stacked(
     sample: Sample, parts: Callable[[Block], Parts], first_stages: Sequence[FirstStage]
 ) -> ByRow:
-    """The whole influence function. It takes one pass over the sample if there are first stages."""
+    """The whole influence function."""
+    through = [model.influence(slope) for model, slope, _ in first_stages if not callable(slope)]
+    unsummed = [(model, of, is_score) for model, of, is_score in first_stages if callable(of)]
 
     def slopes(block: Block) -> tuple[Floats, ...]:
         own = parts(block)
-        return tuple(each.model.slope(block, each.derivative(block, own)) for each in first_stages)
+        return tuple(
+            model.slope(block, derivative(block, own)) for model, derivative, _ in unsummed
+        )
 
-    totals = zip(first_stages, sample.sum(slopes) if first_stages else (), strict=True)
-    through = [stage.model.influence(slope) for stage, slope in totals]
+    totals = zip(unsummed, sample.sum(slopes) if unsummed else (), strict=True)
+    through += [model.influence(slope) for (model, _, _), slope in totals]
 
     def influence(block: Block) -> Floats:
         own = parts(block)
         total = own.residual + own.covariate
-        for (model, derivative, is_score), indirect in zip(first_stages, through, strict=True):
+        for indirect in through:
             total += indirect(block)
+        for model, derivative, is_score in unsummed:
             if is_score:
                 total -= model.self_influence(block, partial(derivative, block, own)) / 2
         return total
