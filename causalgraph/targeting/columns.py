@@ -15,6 +15,7 @@ from causalgraph.data.sample import Sample
 from causalgraph.data.schema import Cells, require_numbers
 from causalgraph.data.treatment import level_key
 from causalgraph.diagnostics.calibration import treatment_response
+from causalgraph.diagnostics.positivity import least_chance
 from causalgraph.errors import Caveat, listing
 from causalgraph.estimators.method import Request
 from causalgraph.models import Auto
@@ -27,7 +28,6 @@ from causalgraph.models.glm import Glm
 # So that new rows from the study's own population are seldom flagged.
 _MARGIN = 0.1  # of a column's range
 _FARTHER = 1.5  # times the largest Mahalanobis distance
-_LEAST_CHANCE = 0.02  # of an arm, as a multiple of its share of the rows
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Column:
     name: str
     levels: tuple[Any, ...]
     range: tuple[float, float]
-    is_date: bool
+    kind: str  # "M" for dates and "m" for durations, in seconds; "b" for two numbers
     aliases: Mapping[Any, Any]  # from a code, label or spelling to its value
     missing_codes: Sequence[Any]
     fill: Any
@@ -64,19 +64,23 @@ class Column:
 def columns_of(sample: Sample, request: Request) -> list[Column]:
     """The sample's covariates."""
     options, block = request.options, sample.whole("")
-    info = request.source.table(sample.covariates).info
-    return [
-        Column(
-            name,
-            sample.levels.get(name, ()),
-            (float(block.columns[name].min()), float(block.columns[name].max())),
-            name in sample.dates,
-            info[name].aliases,
-            (options.missing_codes or {}).get(name, ()),
-            (options.fill or {}).get(name),
+    table = request.source.table(sample.covariates)
+    frame, found = table.whole(""), []
+    for name in sample.covariates:
+        values, kind = block.columns[name], frame[name].dtype.kind
+        ends = float(values.min()), float(values.max())
+        found.append(
+            Column(
+                name,
+                sample.levels.get(name, ()),
+                ends,
+                kind if kind in "Mm" else "b" * bool(np.isin(values, ends).all()),
+                table.info[name].aliases,
+                (options.missing_codes or {}).get(name, ()),
+                (options.fill or {}).get(name),
+            )
         )
-        for name in sample.covariates
-    ]
+    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +176,7 @@ class Region:
         (basis, coef, family), arms, found = self.score, [0, arm], [np.empty(0, bool)]
         for part in map(Block.afresh, block.split()):
             others = family.predict(basis.design(part).times(coef))
-            chance = np.vstack([1 - others.sum(axis=0), others])[arms] / self.shares[arms, None]
+            chance = np.vstack([1 - others.sum(axis=0), others])[arms]
             is_near = self.numbers.design(part).quadratic(self.precision) <= self.reach
-            found.append(is_near & (chance >= _LEAST_CHANCE).all(axis=0))
+            found.append(is_near & (chance >= least_chance(self.shares)[arms, None]).all(axis=0))
         return np.concatenate(found)

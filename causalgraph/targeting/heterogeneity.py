@@ -232,7 +232,7 @@ def heterogeneity(
         profiles=profiles(sample, models[1], level),
         outcome=sample.label(estimand.outcome),
         comparison=effect.comparison,
-        population=_population(widened, fit),
+        population=_population(effect, fit, sample.n),
         better=better,
         level=level,
         seed=seed,
@@ -255,6 +255,11 @@ def _estimand_of(effect: Effect) -> Estimand:
             "heterogeneity takes the effect that cg.estimate returns, not a "
             f"{type(effect).__name__}."
         )
+    if effect.imputed:
+        raise MethodError(
+            "Effects by row need one complete data set, and this effect pools several. Estimate "
+            "with missing='drop', or say with fill= what a blank stands for."
+        )
     estimand, options = effect.estimand, effect.request.options
     if estimand.strategy != "backdoor":
         why = f"need a backdoor estimand, and this one's strategy is {estimand.strategy!r}"
@@ -265,7 +270,7 @@ def _estimand_of(effect: Effect) -> Estimand:
     elif options.second_cluster:
         why = "are judged on held-out clusters, and no split keeps two kinds of cluster whole"
     elif not (isinstance(effect.fit, ArmFit) or isinstance(effect.method, PartiallyLinear)):
-        why = "need the fit of one data set, which this effect does not hold"
+        why = f"need each arm's adjusted mean, which {type(effect.method).__name__} does not give"
     else:
         return estimand  # type: ignore[no-any-return]
     raise MethodError(
@@ -322,9 +327,8 @@ def _adjusted_for(effect: Effect, names: Sequence[str]) -> Effect:
     return answer(wider)
 
 
-def _population(effect: Effect, fit: ArmFit) -> str:
-    """Whom the averages are about: the effect's population, with any rows that went unmatched."""
-    rows = fit.eligible or fit.sample
-    if rows.n == fit.n and not fit.restrictions and not effect.request.subgroup:
+def _population(effect: Effect, fit: ArmFit, count: int) -> str:
+    """Whom averages over so many of the fit's rows are about; some may have gone unmatched."""
+    if count == effect.n and fit.task.target.name == effect.target:
         return effect.population
-    return fit.task.target.in_words(rows, is_narrowed=True)
+    return fit.task.target.in_words(fit.eligible or fit.sample, is_narrowed=True)

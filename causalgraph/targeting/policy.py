@@ -30,6 +30,8 @@ TRAINING_FOLDS = FOLDS // 2
 _MOST_DEPTH, _MOST_ROWS, _MOST_SPLITS = 4, 20_000, 600
 # A leaf holds this share of the rows, and adds this share of all that targeting could gain.
 _LEAST_SHARE = 0.01
+_LEAST_GAIN = 1 / 3  # of a leaf, in standard errors of the mean effect; less is the model's noise
+_DAY = 86_400
 
 
 class Split(NamedTuple):
@@ -73,14 +75,18 @@ def _clause(column: Column, answers: Sequence[tuple[Split, bool]]) -> str:
             if all((code in split.codes) == answer for split, answer in answers)
         ]
         return f"{column.name} is {' or '.join(kept)}"
+    if column.kind == "b":
+        return f"{column.name} is {column.range[not answers[0][1]]:.15g}"
 
     def shown(cut: float) -> str:
-        time = column.is_date and str(pd.Timestamp(cut, unit="s")).removesuffix(" 00:00:00")
-        return time or f"{cut:.15g}"
+        if column.kind == "M":
+            return str(pd.Timestamp(cut, unit="s")).removesuffix(" 00:00:00")
+        return f"{cut / _DAY:g} days" if column.kind == "m" else f"{cut:.15g}"
 
+    over, under = ("after", "no later than") if column.kind == "M" else ("above", "at most")
     above, below = ([s.cut for s, answer in answers if answer == side] for side in (False, True))
-    ends = [f"above {shown(max(above))}"] if above else []
-    ends += [f"at most {shown(min(below))}"] if below else []
+    ends = [f"{over} {shown(max(above))}"] if above else []
+    ends += [f"{under} {shown(min(below))}"] if below else []
     return f"{column.name} is {' and '.join(ends)}"
 
 
@@ -178,12 +184,16 @@ class Evidence:
             )
         sample, block, costs = self.sample, self.sample.whole(""), self._costs(cost)
         is_training = folds(block) < TRAINING_FOLDS
-        training = block.take(np.flatnonzero(is_training & (members(block) > 0))[:_MOST_ROWS])
+        seen = block.take(is_training)
+        training = seen.take(np.flatnonzero(members(seen) > 0)[:_MOST_ROWS])
+        known, first = sample.with_rows(seen), next(iter(self.models))
+        noise = mean(known, first.score(seen), members(seen), self.level).se
         arms = np.array([0, *(each.arm for each in self.models)])
         net = [self.sign * m.values(training) - costs[c] for c, m in self.models.items()]
         rewards = np.array([np.zeros(len(training)), *net]) * members(training)
         splits = list(_splits(self.columns, training, rewards)) if self.varies else []
-        grown = _Search(splits, training, rewards).grow(np.ones(len(training), bool), depth)
+        search = _Search(splits, training, rewards, _LEAST_GAIN * noise * members(training).sum())
+        grown = search.grow(np.ones(len(training), bool), depth)
         leaves = tuple(leaf._replace(arm=int(arms[leaf.arm])) for leaf in grown)
 
         held = block.take(~is_training)
@@ -235,7 +245,7 @@ def _splits(columns: Sequence[Column], block: Block, rewards: Floats) -> Iterato
     for column in columns:
         values = block.columns[column.name]
         if not column.levels:
-            yield from (Split(column, cut) for cut in _cuts(values, shares, column.is_date))
+            yield from (Split(column, cut) for cut in _cuts(values, shares, column.kind))
             continue
         size = np.bincount(values, members(block), len(column.levels))
         sets = [(code,) for code in np.argsort(-size, kind="stable")[:count].tolist()]
@@ -246,13 +256,13 @@ def _splits(columns: Sequence[Column], block: Block, rewards: Floats) -> Iterato
         yield from (Split(column, codes=codes) for codes in dict.fromkeys(sets))
 
 
-def _cuts(values: Array, shares: Floats, is_date: bool) -> list[float]:
+def _cuts(values: Array, shares: Floats, kind: str) -> list[float]:
     cuts = np.unique(np.quantile(values, shares, method="lower"))
     if len(cuts) < len(shares) / 2:  # the column has few values, so they are the cuts
         return cuts.tolist()  # type: ignore[no-any-return]
     step = np.median(np.diff(cuts))
-    if is_date and step > 86_400:
-        return (cuts // 86_400 * 86_400).tolist()  # type: ignore[no-any-return]
+    if kind in ("M", "m") and step > _DAY:
+        return (cuts // _DAY * _DAY).tolist()  # type: ignore[no-any-return]
     return np.unique(cuts.round(-int(np.floor(np.log10(step)))) + 0.0).tolist()  # type: ignore[no-any-return]
 
 
@@ -262,13 +272,15 @@ class _Search:
     A deeper tree takes the first question of the best two levels, and searches again below it.
     """
 
-    def __init__(self, splits: Sequence[Split], block: Block, rewards: Floats) -> None:
+    def __init__(
+        self, splits: Sequence[Split], block: Block, rewards: Floats, price: float
+    ) -> None:
         self.splits, self.rewards = splits, rewards
         answers = [each.holds(block) for each in splits]
         self.answers = np.array(answers, float).reshape(len(splits), len(block))
         self.least_rows = max(_LEAST_SHARE * len(block), 5)
         possible = rewards.max(axis=0).sum() - rewards.sum(axis=1).max()
-        self.price = _LEAST_SHARE * possible + 1e-9 * np.abs(rewards).sum()
+        self.price = max(price, _LEAST_SHARE * possible, 1e-9 * np.abs(rewards).sum())  # of a leaf
 
     def grow(self, rows: Mask, depth: int) -> list[Leaf]:
         """The leaves for some rows, with arms as places among the rewards."""

@@ -167,6 +167,7 @@ def test_effects_without_a_meaning_by_row_are_refused(data):
         (cg.estimate(instrument, data), "backdoor"),
         (cg.estimate(ESTIMAND, data.assign(t=data.t + data.w * data.y)), "dose"),
         (cg.estimate(ESTIMAND, timed, duration="time", horizon=5), "time to an event"),
+        (cg.pool([cg.estimate(ESTIMAND, data)] * 2), "pools several"),
         (data, "not a DataFrame"),
     ]:
         with pytest.raises(cg.MethodError, match=why):

@@ -37,23 +37,25 @@ def test_nobody_is_treated_if_it_costs_too_much(found):
 
 
 def test_the_interval_covers_the_gain_on_new_rows():
-    new, errors = study("line", 20_000, seed=100), []
+    new, errors, sizes = study("line", 20_000, seed=100), [], []
     for seed in range(30):
         policy = cg.heterogeneity(cg.estimate(ESTIMAND, study("line", 600, seed))).policy(1)
         errors.append((policy.value - true_gain(policy, new, 1)) / (policy.se + 1e-9))
+        sizes.append(len(policy.rules))
     assert (np.abs(errors) < 2).sum() >= 26 and abs(np.mean(errors)) < 0.5
+    assert np.mean(sizes) < 2.4  # two rules are all that a line needs
 
 
 def test_two_levels_are_searched_exactly():
     rng = np.random.default_rng(0)
     block = Block.of({name: rng.random(400) for name in "xy"}, 400)
-    columns = [Column(name, (), (0, 1), False, {}, (), None) for name in "xy"]
+    columns = [Column(name, (), (0, 1), "", {}, (), None) for name in "xy"]
     splits = [Split(column, cut) for column in columns for cut in (0.25, 0.5, 0.75)]
     # No single question gains anything.
     rewards = rng.normal(size=(3, 400)) + [[0], [2], [-2]] * np.sign(
         (block.columns["x"] - 0.5) * (block.columns["y"] - 0.5)
     )
-    leaves = _Search(splits, block, rewards).grow(np.ones(400, bool), 2)
+    leaves = _Search(splits, block, rewards, 0).grow(np.ones(400, bool), 2)
     best = max(
         sum(rewards[:, rows].sum(axis=1).max() for rows in (a & b, a & ~b, ~a & c, ~a & ~c))
         for a, b, c in product([each.holds(block) for each in splits], repeat=3)
@@ -74,6 +76,24 @@ def test_it_chooses_among_several_arms():
     assert np.allclose(found.predict(new, treated="call").value, [0, 0, 5, 5], atol=0.3)
     with pytest.raises(cg.MethodError, match="one for each level"):
         found.policy({"mail": 1})
+
+
+@pytest.mark.parametrize(
+    ("column", "words"),
+    [
+        (lambda a: a > 0, "a is 1,"),
+        (
+            lambda a: pd.Timestamp("2024-01-01") + pd.to_timedelta(np.ceil(a), "D"),
+            "after 2024-01-01,",
+        ),
+        (lambda a: pd.to_timedelta(np.ceil(a) + 7, "D"), "a is above 7 days,"),
+    ],
+)
+def test_rules_speak_of_flags_dates_and_durations(column, words):
+    rows = study("corner", 1500)
+    rows = rows.assign(a=column(rows.a))
+    policy = cg.heterogeneity(cg.estimate(ESTIMAND, rows), "a").policy(0.5)
+    assert words in policy.rules[1] and policy.assign(rows)[rows.effect > 0].all()
 
 
 def test_a_row_that_the_rules_cannot_read_is_not_treated(found):
