@@ -1,6 +1,7 @@
 """The default estimate on studies that others designed.
 
 python -m benchmarks.competitions [FOLDER] [--every N] [--first N] [--runs 1000] [--model NAME]
+    [--rows]
 
 A folder holds `covariates.parquet`, which all its studies share, and `studies.parquet`. That has a
 row for each study and covariate row, in order, with the columns `study`, `z` (the treatment), `y`
@@ -64,6 +65,17 @@ def report(studies, method, target):
     )
 
 
+def measure_rows(names, data):
+    """The treated rows' own effects against the truth, in SDs of the outcome."""
+    treated, start = data[data["t"] == 1], time.process_time()
+    found = cg.heterogeneity(cg.estimate(estimand_for(names), data, target="att")).predict(treated)
+    return {
+        "error by row": ((found["value"] - treated["effect"]) ** 2).mean() ** 0.5 / data["y"].std(),
+        "rows covered": treated["effect"].between(found["low"], found["high"]).mean(),
+        "CPU seconds": time.process_time() - start,
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path)
@@ -71,8 +83,13 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="skip this many studies")
     parser.add_argument("--runs", type=int, default=1000, help="of Kang and Schafer's design")
     parser.add_argument("--model", choices=list(MODELS), default="auto")
+    parser.add_argument("--rows", action="store_true", help="score a folder's effects by row")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", cg.CausalGraphWarning)
+    if arguments.folder and arguments.rows:
+        studies = from_folder(arguments.folder, arguments.first, arguments.every)
+        print(pd.DataFrame([measure_rows(*study) for study in studies]).mean().to_string())
+        return
     method = cg.DoublyRobust(*[MODELS[arguments.model]] * 2)
     print("| target | studies | refused | RMSE | worst | covers | width | CPU seconds |")
     print("|---" * 8 + "|")
