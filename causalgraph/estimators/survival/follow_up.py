@@ -157,7 +157,7 @@ def _refuse_codes(levels: Levels, *named: Any) -> None:
     """Ask about a far code, such as 9 for "unknown", which would pass for a competing event."""
     coded = about_codes(levels.name, levels.tally, {}, True)
     if coded and not {*coded.codes} <= {levels.find(each) for each in named if each is not None}:
-        answers = {
+        answers: dict[str, Any] = {
             "that stands for missing": {"missing_codes": {levels.name: list(coded.codes)}},
             "it is a kind of event": {"categorical": [levels.name]},
         }
