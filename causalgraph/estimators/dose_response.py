@@ -184,8 +184,15 @@ def _pooled(request: Request, curves: list[DoseResponse]) -> DoseResponse:
     """Rubin's rules, at the levels or doses that every imputation supports."""
     first, level = curves[0], request.options.level
     shared = [at for at in first.table.index if all(at in each._table.index for each in curves)]
-    tables = [each._table.loc[shared] for each in curves]
-    table = pooled_means(tables, first.covariance.df.min(), level, first.fit.sample.is_binary)
+    if not shared:
+        raise OverlapError("No dose has support in every imputation. Ask estimate for the slope.")
+    df = dict(zip(_index(first.fit), first.covariance.df, strict=True))
+    table = pd.concat(
+        pooled_means(
+            [c._table.loc[[at]] for c in curves], df[at], level, first.fit.sample.is_binary
+        )
+        for at in shared
+    )
     note = (
         f"{len(curves)} imputations were pooled by Rubin's rules, which assumes that the values "
         "are missing at random. Balance and overlap are those of the first."

@@ -355,3 +355,11 @@ def test_what_a_curve_refuses():
         cg.dose_response(ESTIMAND, DATA, at=[])
     with pytest.raises(cg.MethodError, match="backdoor"):
         cg.dose_response(cg.identify(cg.Graph("z -> t -> y; t <-> y"), "t", "y"), DATA)
+
+
+def test_a_thin_dose_does_not_widen_the_pooled_band_elsewhere():
+    data = DATA.assign(z=DATA.z.mask(DATA.index % 5 == 0))
+    options = {"missing": "impute", "imputations": 3, "cluster": "pair"}
+    data["pair"] = np.where(data.t > 2, -1 - data.index % 3, data.index // 2)
+    alone, beside = (cg.dose_response(ESTIMAND, data, at, **options) for at in ([0], [0, 2.3]))
+    assert beside.table.loc[0].tolist() == pytest.approx(alone.table.loc[0].tolist())
