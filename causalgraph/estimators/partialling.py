@@ -100,9 +100,14 @@ class Residuals:
         """The nuisance model of a column: the fit that chose terms for it, or else this one."""
         return self.controls.fits.get(name) or _Projection(self, at, name)
 
-    def small_sample_factor(self, slopes: int, is_clustered: bool) -> float:
-        """The factor of HC1, or that of CR1 beside G / (G - 1), with so many more coefficients."""
-        if is_clustered:
+    def small_sample_factor(self, slopes: int, sample: Sample | None = None) -> float:
+        """The factor of HC1, or that of CR1 beside G / (G - 1), with so many more coefficients.
+
+        A survey's linearised variance has none, unless wide fixed effects use up its rows.
+        """
+        if sample and sample.design and sample.design.strata and not self._wide:
+            return 1.0
+        if sample and sample.is_clustered:
             return (self.rows - 1) / (self.rows - self.unnested - slopes)
         return self.rows / (self.rows - self.rank - slopes)
 
@@ -117,10 +122,14 @@ class Residuals:
                 + "".join(f" If {n!r} is a row identifier, take it out of the graph." for n in wide)
             )
 
+    @property
+    def _wide(self) -> dict[str, int]:
+        levels = {name: each.shape[1] for name, each in self.effects.items()}
+        return {name: count for name, count in levels.items() if count > _MOST_INDICATORS}
+
     def notes(self) -> tuple[str, ...]:
         """What a reader should know of the fixed effects."""
-        levels = {name: each.shape[1] for name, each in self.effects.items()}
-        sizes = [f"{name} ({n:,} levels)" for name, n in levels.items() if n > _MOST_INDICATORS]
+        sizes = [f"{name} ({count:,} levels)" for name, count in self._wide.items()]
         alone = f" {self.singletons:,} rows are alone in their level, and so carry no weight."
         if self.singletons == 1:
             alone = " 1 row is alone in its level, and so carries no weight."
@@ -141,7 +150,7 @@ class _Projection(Fitted):
 
     def held_out(self) -> Fitted:
         """Leaving each row out, if it had the mean leverage (Craven and Wahba 1979)."""
-        left, excess = self.left, self.left.small_sample_factor(0, False) - 1
+        left, excess = self.left, self.left.small_sample_factor(0) - 1
         return Given(lambda block: self.predict(block) - excess * left(block)[self.at])
 
     def summary(self, sample: Sample) -> Summary:
@@ -290,10 +299,9 @@ def slope_covariance(estimates: Estimates, factor: float, *, corrected: bool = F
             "All the variation that the estimate rests on lies in a single cluster, so its error "
             "cannot be measured. Cluster at a finer level, or add clusters."
         )
-    if found.strata:
-        return found
     # Rows that the controls use up take their share of the degrees of freedom with them.
-    df = found.df if found.clusters else np.maximum((found.df + 1) / factor - 1, 1)
+    is_by_row = not (found.clusters or found.strata)
+    df = np.maximum((found.df + 1) / factor - 1, 1) if is_by_row else found.df
     return replace(found, matrix=found.matrix * factor, df=df)
 
 

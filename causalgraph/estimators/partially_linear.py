@@ -246,7 +246,7 @@ class PartiallyLinearFit(AdjustedFit):
 
     @property
     def _factor(self) -> float:
-        return self.residuals.small_sample_factor(1, self.sample.is_clustered)
+        return self.residuals.small_sample_factor(1, self.sample)
 
 
 def _decided(sample: Sample, left: Residuals, share: float = 1.0) -> Support:

@@ -255,3 +255,8 @@ def test_the_models_of_least_squares_are_listed():
     models = fit(panel(lag=0)).models
     assert models.terms.tolist() == ["period, unit, w, x"] * 2
     assert models.error["treatment"] == pytest.approx(1.1, abs=0.06)  # sqrt(1 + 1 / 5 rows)
+
+
+def test_fixed_effects_use_up_the_rows_of_a_survey_too():
+    data = panel(units=400, periods=2, kept=1).assign(stratum=lambda d: d.unit % 2)
+    assert fit(data, survey_strata="stratum").se == pytest.approx(fit(data).se, rel=0.01)

@@ -91,7 +91,7 @@ class LeastSquaresFit(InstrumentFit):
         return for_few_units(usual, self.estimates, self._factor(1), level)
 
     def _factor(self, slopes: int) -> float:
-        return self.partialled.small_sample_factor(slopes, self.sample.is_clustered)
+        return self.partialled.small_sample_factor(slopes, self.sample)
 
 
 def least_squares(
