@@ -22,7 +22,8 @@ from causalgraph.data.strata import SCRAMBLE
 from causalgraph.diagnostics.calibration import treatment_response
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.display.text import number
-from causalgraph.errors import Caveat, DataError, OverlapError, listing
+from causalgraph.errors import Caveat, DataError, OverlapError, advised, listing
+from causalgraph.estimators.options import Options
 from causalgraph.inference.covariance import Covariance, cluster_ways, sandwich
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval, wald
@@ -193,6 +194,21 @@ def decided_by_a_logit(sample: Sample) -> float:
     (score,) = fit_models(Logit(), rows, [treatment_response(rows)], "propensity")
     left, total = rows.sum(lambda b: (b.w @ (b.t - score.predict(b)[0]) ** 2, b.w.sum()))
     return float(1 - left / total / rows.shares.prod())
+
+
+def numbered_units(sample: Sample, options: Options) -> tuple[Caveat, ...]:
+    """A caveat for each column of clusters that given terms would hold fixed as an amount."""
+    return tuple(
+        Caveat(
+            advised(
+                f"{name} labels the clusters, but is adjusted for as an amount.",
+                f" Pass categorical={[name]} for its fixed effects, or else amounts={[name]}.",
+            ),
+            "bias",
+        )
+        for name in options.clusters
+        if name in sample.covariates and name not in (*sample.levels, *options.amounts)
+    )
 
 
 def weight_of(block: Block) -> Floats:

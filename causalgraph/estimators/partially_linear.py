@@ -30,6 +30,7 @@ from causalgraph.estimators.partialling import (
     decided_by_a_logit,
     for_few_units,
     modelled,
+    numbered_units,
     partial_out,
     slope_covariance,
     weight_of,
@@ -209,6 +210,7 @@ class PartiallyLinearFit(AdjustedFit):
 
     def described(self, options: Options) -> Self:
         caveats = self.caveats + _staggered_timing(self.sample)
+        caveats += numbered_units(self.sample, options) * self.method.is_textbook
         return replace(super().described(options), caveats=caveats)
 
     def group_weights(self) -> ByRow:

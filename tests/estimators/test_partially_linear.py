@@ -260,3 +260,14 @@ def test_the_models_of_least_squares_are_listed():
 def test_fixed_effects_use_up_the_rows_of_a_survey_too():
     data = panel(units=400, periods=2, kept=1).assign(stratum=lambda d: d.unit % 2)
     assert fit(data, survey_strata="stratum").se == pytest.approx(fit(data).se, rel=0.01)
+
+
+def test_clusters_that_enter_as_an_amount_are_pointed_out(recwarn):
+    data = panel().assign(z=lambda d: d.t + d.w)
+    lever = cg.identify(cg.Graph("unit -> {z y}; z -> t -> y; t <-> y"), "t", "y")
+    for asked, method in ((estimand("unit x"), LINEAR), (lever, cg.TwoStage(cg.Linear()))):
+        with pytest.warns(cg.CausalGraphWarning, match=r"categorical=\['unit'\]"):
+            cg.estimate(asked, data, method, cluster="unit")
+        for answer in ("categorical", "amounts"):
+            cg.estimate(asked, data, method, cluster="unit", **{answer: ["unit"]})
+    assert not recwarn

@@ -13,7 +13,12 @@ from causalgraph.designs.iv.least_squares import least_squares
 from causalgraph.errors import MethodError, listing
 from causalgraph.estimators.fit import whose_rows
 from causalgraph.estimators.method import Method, Request
-from causalgraph.estimators.partialling import decided_by_a_logit, modelled, unmodelled
+from causalgraph.estimators.partialling import (
+    decided_by_a_logit,
+    modelled,
+    numbered_units,
+    unmodelled,
+)
 from causalgraph.models import Auto, Linear, Logit
 from causalgraph.models.fitting import AnyModel, in_words, require_model
 
@@ -84,4 +89,5 @@ class TwoStage(Method):
             f"moved by {listing(map(sample.label, instruments))}"
             f"{weighted}{whose_rows(sample, options)}"
         )
-        return replace(fit, comparison=comparison, population=population)
+        caveats = fit.caveats + numbered_units(sample, options) * isinstance(model, Linear)
+        return replace(fit, comparison=comparison, population=population, caveats=caveats)
