@@ -154,7 +154,10 @@ def test_named_doses_and_levels(crossed):
 def test_groups_and_missing_values():
     data = panel(units=600).assign(half=lambda d: d.unit % 2)
     effect = fit(data, by="half", cluster="unit")
-    assert effect.groups[1].ci == pytest.approx(fit(data[data.half == 1], cluster="unit").ci)
+    group, alone = effect.groups[1], fit(data[data.half == 1], cluster="unit")
+    # A subgroup's G / (G - 1) counts all 600 clusters.
+    expected = alone.value, alone.se * np.sqrt(600 / 599 * 299 / 300)
+    assert (group.value, group.se) == pytest.approx(expected, rel=1e-5)
     lost = np.random.default_rng(0).random(len(data)) < 0.2 + 0.2 * (data.w > 0)
     gappy = data.assign(y=data.y.mask(lost))
     assert fit(gappy, missing="drop").ci == pytest.approx(fit(data[~lost]).ci)
