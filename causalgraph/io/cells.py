@@ -25,7 +25,14 @@ from causalgraph.errors import DataError, advised
 
 from .dates import spelled_dates, spelled_durations
 from .file import Stored, from_arrow
-from .numbers import has_leading_zeros, narrowest, plain_numbers, spelled_numbers, unit_of
+from .numbers import (
+    has_leading_zeros,
+    narrowest,
+    plain_numbers,
+    refuse_measures,
+    spelled_numbers,
+    unit_of,
+)
 from .text import (
     NUMBER,
     Locate,
@@ -282,12 +289,15 @@ def _interpreted(cells: pa.Array, stored: Stored, rule: Rule, locate: Locate) ->
     numbers = plain_numbers(cells, stored.decimal, stored.is_stated)
     if numbers and stored.is_typed and len(pc.unique(numbers)) < len(pc.unique(cells)):
         return None  # such as the months 2020.1 and 2020.10
-    return (
+    read = (
         numbers
         or spelled_durations(cells)
         or spelled_dates(cells, locate, rule.kind == "local")
         or spelled_numbers(cells, stored.decimal, stored.is_stated, locate)
     )
+    if read is None:
+        refuse_measures(cells, locate)
+    return read
 
 
 def _exact_numbers(cells: pa.Array, decimal: str | None) -> pa.Array | None:

@@ -20,6 +20,12 @@ _GROUPED = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 _OTHER = {".": ",", ",": "."}
 _UNIT = r" ?(?P<unit>[\pL°][\pL°²³/.]*)$"
 MOST_LEVELS = 12  # "10 mg" and "20 mg" may be levels; more values than this are amounts
+# A number with any currency or unit, or with its digits in other groups; or a time on a clock.
+_MEASURE = (
+    r"^(\p{Sc} ?)?[-+]?\d+(,\d{2,3})*([.,]\d+)?( ?(%|\p{Sc}|\p{Ll}{2,})| \p{Ll})?$"
+    r"|^\d\d?:\d\d(:\d\d)?(?i: ?[ap]m)?$"
+)
+_MOST_MEASURED_LEVELS = 50  # the half hours of a day may be levels
 _RESPELLINGS = [
     (r'^="(.*)"$', r"\1"),
     (r"[\p{Pd}\x{2212}]", "-"),
@@ -130,6 +136,19 @@ def spelled_numbers(
         digits = pc.replace_substring_regex(digits, "^(.+)$", r"\1e-2")
     plain = pc.if_else(fits[mark], digits, cells)
     return plain.cast(pa.float64()) if share(fits[mark]) == 1 else plain
+
+
+def refuse_measures(cells: pa.Array, locate: Locate) -> None:
+    """Raise if many distinct cells that could not be read look like amounts, and not like levels.
+
+    As levels most would be rare, and adjusting for them would leave their confounding in place.
+    """
+    if len(cells) > _MOST_MEASURED_LEVELS and share(found := matches(cells, _MEASURE)) > 0.5:
+        raise DataError(
+            f"{locate(found)} and {len(cells) - 1:,} other values look like amounts, but share no "
+            "unit or form that can be read. Write them in one unit, as plain numbers or as times "
+            "such as 14:30:00; for levels, list the column in categorical."
+        )
 
 
 def unit_of(cells: pa.Array) -> str | None:

@@ -195,3 +195,29 @@ def test_codes_keep_their_spelling(column, read, tmp_path):
 @pytest.mark.parametrize(("rows", "levels"), [(10, 2), (100, 3)])
 def test_only_a_rare_spelling_is_a_slip(column, rows, levels):
     assert len(set(column(["North", "South"] * 150 + ["north"] * rows))) == levels
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ["{} kg", "{} lb"],
+        ["{}%", "0.{}"],
+        ["${}", "€{}"],
+        ["5,{},000"],
+        ["8:{}", "9:{}"],
+        ["1:{} PM"],
+    ],
+)
+def test_many_amounts_that_cannot_be_read_do_not_become_levels(column, forms):
+    cells = [form.format(n) for n in range(10, 70) for form in forms]
+    with pytest.raises(DataError, match="look like amounts"):
+        column(cells)
+    assert column(cells[:24]) == cells[:24]
+
+
+@pytest.mark.parametrize(
+    "forms", [["{}A", "{}B"], ["01-0{}"], ["E{}.9"], ["10{} AB", "10{} CD"], ["1.{}.3"]]
+)
+def test_many_codes_with_digits_stay_levels(column, forms):
+    cells = [form.format(n) for n in range(10, 70) for form in forms]
+    assert column(cells) == cells
