@@ -7,6 +7,8 @@ import pytest
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import causalgraph as cg
+from causalgraph.designs.pathways.draws import Draws
+from causalgraph.estimators.iterated import Models, Step
 from tests.simulations.pathways import MEDIATIONS, mediation_study
 
 GRAPH = cg.Graph("x -> {t m y}; t -> {m y}; m -> y")
@@ -85,6 +87,15 @@ def test_interventional_effects_on_cells_follow_the_formula():
             shares = own.l.value_counts(normalize=True), other.m.value_counts(normalize=True)
             total += len(rows) / len(data) * shares[0] @ table @ shares[1]
         assert mean == pytest.approx(total)
+
+
+def test_no_row_draws_its_own_confounder():
+    data, estimand, _ = mediation_study(np.random.default_rng(0), "number confounder", 300)
+    step = Step.of(cg.estimate(estimand, data, LINEAR).fit.sample, ["x"], Models(None, cg.Logit()))
+    for arm, draws in enumerate(Draws.by_arm(step, ["l"])):
+        drawn = np.array([columns["l"] for columns, _ in draws.each])
+        assert np.isin(drawn, data.l[data.t == arm]).all()
+        assert (drawn != data.l.to_numpy()).all()
 
 
 def test_a_proportion_of_a_doubtful_total_has_no_bounds():
