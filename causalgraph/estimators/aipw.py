@@ -24,7 +24,7 @@ from causalgraph.estimators.scores import Scored, Task, Trim, inverse_weights, s
 from causalgraph.inference.stacking import FirstStage, Parts
 from causalgraph.models import Auto
 from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Fitted, Response, Rows
+from causalgraph.models.fitted import Fitted, HeldAt, Response, Rows
 from causalgraph.models.fitting import AnyModel, fit_models, in_words, is_flexible
 from causalgraph.models.glm import Glm
 from causalgraph.models.model import Frozen, Model
@@ -267,6 +267,8 @@ def fit_outcomes(
     for fit in fits:
         if isinstance(fit, Glm):
             fit.require_spare_rows("Give it fewer terms, or use Regression(pooled=True).")
+        elif isinstance(fit, HeldAt) and isinstance(fit.fit, Glm):
+            fit.fit.require_spare_rows("Add rows, or give it fewer terms with Linear or Logit.")
     return dict(zip(arms, fits, strict=True))
 
 

@@ -152,11 +152,16 @@ class Glm(Fitted):
         return 2 * self.loss
 
     def require_spare_rows(self, way_out: str) -> None:
-        """Raise if the fit is exact, so that its residuals say nothing of the noise."""
+        """Raise if the residuals are too few to measure the noise, even corrected for leverage."""
         if self.rows <= self.rank:
             raise MethodError(
                 f"The model of {self.response.name} has as many coefficients as its {self.rows} "
                 f"rows, so it fits them exactly and no error can be measured. {way_out}"
+            )
+        if self.corrects and self.rank > _MOST_LEVERAGE * self.rows:
+            raise MethodError(
+                f"The model of {self.response.name} has {self.rank} coefficients for its "
+                f"{self.rows} rows, too many for its error to be measured. {way_out}"
             )
 
     def moments(self, block: Block, with_hessian: bool) -> Moments:

@@ -153,6 +153,15 @@ def test_many_covariates_do_not_pass_for_a_lack_of_overlap(treated):
         assert abs(effect.value - 1) < 3 * effect.se < 1.5
 
 
+@pytest.mark.parametrize("columns", [54, 70])
+def test_covariates_that_use_up_the_rows_are_refused(columns):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(60, columns + 1))).add_prefix("x")
+    data = data.rename(columns={"x0": "y"}).assign(t=np.arange(60) % 2)
+    with pytest.raises(cg.MethodError, match=r"coefficients .* its 60 rows"):
+        estimate(data)
+
+
 def test_one_row_that_defies_its_score_does_not_take_over():
     rng = np.random.default_rng(0)
     a = rng.normal(size=3000)
