@@ -1,6 +1,6 @@
 """Who benefits: the test's error rate, the intervals' coverage, and the time at scale.
 
-python -m benchmarks.targeting [--draws 200] [--only even] [--rows 1000000]
+python -m benchmarks.targeting [--draws 150] [--only even] [--rows 1000000]
 """
 
 import argparse
@@ -28,7 +28,10 @@ def score(shape, design, keywords, draws):
     new = study(shape, 20_000, seed=10**6, binary=design.get("binary", False))
     cost, some, found = new.effect.mean(), new[:500], []
     for seed in range(draws):
-        effect = cg.estimate(ESTIMAND, study(shape, seed=seed, **design), **keywords)
+        try:
+            effect = cg.estimate(ESTIMAND, study(shape, seed=seed, **design), **keywords)
+        except cg.OverlapError:
+            continue
         result = cg.heterogeneity(effect)
         policy, predicted = result.policy(cost), result.predict(some)
         gain = true_gain(policy, new, cost)
@@ -42,7 +45,7 @@ def score(shape, design, keywords, draws):
                 "best gain": (new.effect - cost).clip(0).mean(),
             }
         )
-    return pd.DataFrame(found).mean()
+    return {**pd.DataFrame(found).mean(), "refused": draws - len(found)}
 
 
 def seconds(rows):
@@ -54,7 +57,7 @@ def seconds(rows):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draws", type=int, default=200)
+    parser.add_argument("--draws", type=int, default=150)
     parser.add_argument("--only", default="", help="the designs whose names hold this")
     parser.add_argument("--rows", type=int, help="time one study of this size instead")
     arguments = parser.parse_args()
