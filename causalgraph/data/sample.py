@@ -13,6 +13,7 @@ import pandas as pd
 from causalgraph.data.block import Array, Block, Floats, Ints, Mask, Roles
 from causalgraph.data.rows import Held, Step, Streamed
 from causalgraph.data.strata import SamplingDesign
+from causalgraph.data.sums import products
 from causalgraph.data.table import streamed_error
 from causalgraph.errors import DataError
 
@@ -157,10 +158,11 @@ class Sample:
         centred = self._centred(self._numbers if self.n_given > PILOT_ROWS else [])
 
         def part(block: Block) -> tuple[Floats, Floats]:
-            values = np.ones((3, len(block)))
-            values[1], values[2] = block.w, ((block.y - centre) * (block.r > 0)) ** 2
+            values = np.empty((3, len(block)))
+            values[0], values[1], values[2] = 1, block.w, ((block.y - centre) * (block.r > 0)) ** 2
             arms = block.t == np.arange(count)[:, None] if count else values[:1]
-            return values @ arms.T.astype(float), np.vecdot(columns := centred(block), columns)
+            columns = centred(block)
+            return products(values, arms.astype(float)), np.vecdot(columns, columns)
 
         return self.rows.sum(part) or (np.zeros((3, count or 1)), np.zeros(0))
 
@@ -173,11 +175,13 @@ class Sample:
         return [name for name in self.covariates if name not in self.levels]
 
     def _centred(self, names: list[str]) -> Callable[[Block], Floats]:
-        centres = np.array([self.centres[name] for name in names])[:, None]
+        centres = [(name, np.float64(self.centres[name])) for name in names]
 
         def centred(block: Block) -> Floats:
-            values = np.array([block.columns[name] for name in names], float)
-            return np.subtract(values, centres, out=values) if names else np.empty((0, len(block)))
+            values = np.empty((len(names), len(block)))
+            for row, (name, centre) in zip(values, centres, strict=True):
+                np.subtract(block.columns[name], centre, out=row)
+            return values
 
         return centred
 
@@ -245,7 +249,8 @@ class Sample:
 
         def lot(block: Block) -> Floats:
             outcome = ((block.y - centre) * (block.r > 0)) ** 2
-            far = (scales[:-1] @ centred(block) ** 2 + scales[-1] * outcome) * 2**16
+            values = centred(block)
+            far = (scales[:-1] @ np.square(values, out=values) + scales[-1] * outcome) * 2**16
             return far - np.floor(far)  # type: ignore[no-any-return]
 
         return lot
@@ -271,10 +276,10 @@ class Sample:
         if not (names := self._numbers):
             return set(), {}
         centred = self._centred(names)
-        sums, products = self.sum(lambda b: ((values := centred(b)).sum(axis=1), values @ values.T))
-        spread = products - np.outer(sums, sums) / self.n
+        sums, gram = self.sum(lambda b: ((values := centred(b)).sum(axis=1), values @ values.T))
+        spread = gram - np.outer(sums, sums) / self.n
         own = np.diag(spread)
-        varies = own > 1e-12 * np.diag(products)
+        varies = own > 1e-12 * np.diag(gram)
         alike = np.tril((spread**2 >= (1 - 1e-6) * np.outer(own, own)) & varies, -1)
         idle, twins = {name for name, does in zip(names, varies, strict=True) if not does}, {}
         for at in np.flatnonzero(alike.any(axis=1) & varies):
@@ -317,14 +322,16 @@ class Sample:
         if self.is_clustered:
             cluster = pd.factorize(block.cluster)[0]
             key += _standard(np.bincount(cluster, key + np.e)[cluster])
-        ranks = np.empty(len(block), int)
-        ranks[np.argsort(key, kind="stable")] = np.random.default_rng(seed).permutation(len(block))
+        ranks, order = np.empty(len(block), int), np.argsort(key)
+        if not np.diff(key[order]).all():  # only ties need the stable sort, which is much slower
+            order = np.argsort(key, kind="stable")
+        ranks[order] = np.random.default_rng(seed).permutation(len(block))
         return ranks
 
 
 def _standard(values: Array) -> Floats:
     centred: Floats = values - values.mean()
-    return centred / (centred.std() if np.ptp(values) else np.inf)
+    return centred * (np.sqrt(len(values) / (centred @ centred)) if np.ptp(values) else 0.0)
 
 
 def _lot(block: Block) -> Floats:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import isqrt
 from numbers import Number, Real
 from typing import Any
 
@@ -19,7 +20,6 @@ from causalgraph.io.cells import native
 MOST_LEVELS = 2000
 _EXTREMES = 16
 _ENDS = np.r_[:_EXTREMES, -_EXTREMES:0]
-_CHUNK = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,19 +34,19 @@ class Extremes:
     def of(numbers: Floats) -> Extremes:
         """The extremes of the finite numbers."""
 
-        def counted(chunk: Floats) -> Extremes:
-            values, counts = np.unique(chunk, return_counts=True)
-            is_finite = np.isfinite(values)
-            return Extremes._outer(values[is_finite].astype(float), counts[is_finite], True)
+        def counted(chosen: Floats) -> tuple[Floats, Ints]:
+            values, counts = np.unique(chosen, return_counts=True)
+            finite = np.isfinite(values)
+            return values[finite], counts[finite]
 
-        found, start = counted(numbers[:_CHUNK]), _CHUNK
-        while start < len(numbers):
-            chunk, start = numbers[start : 8 * start], 8 * start
-            if not found.is_complete:  # then only the numbers beyond those found can matter
-                low, high = found.values[_EXTREMES - 1 : _EXTREMES + 1].astype(chunk.dtype)
-                chunk = chunk[(chunk <= low) | (chunk >= high)]
-            found += counted(chunk)
-        return found
+        # Only numbers as far out as the extremes of a few of them can matter.
+        if (step := isqrt(len(numbers)) // 8) > 8:
+            seen = counted(numbers[::step])[0]
+            if len(seen) > 2 * _EXTREMES:
+                low, high = seen[_EXTREMES], seen[-_EXTREMES]
+                numbers = numbers.compress((numbers <= low) | (numbers >= high))
+        values, counts = counted(numbers)
+        return Extremes._outer(values.astype(float), counts, True)
 
     def __add__(self, other: Extremes) -> Extremes:
         if not len(self.values):
@@ -139,7 +139,7 @@ class Cells:
     def mapped(self, value_of: Mapping[Any, Any], absent: Any) -> Array:
         """Each cell's entry in `value_of`; `absent` for the others."""
         codes, distinct = self.coded()
-        return np.array([*(value_of.get(value, absent) for value in distinct), absent])[codes]
+        return np.array([*(value_of.get(value, absent) for value in distinct), absent]).take(codes)
 
     def coded(self) -> tuple[Ints, list[Any]]:
         """Each cell's code, -1 if it is missing, and the value that each code stands for."""
@@ -196,7 +196,8 @@ class Cells:
             if len(pd.unique(head)) > most:  # spares a long dose the full count
                 return None
         codes, distinct = self.coded()
-        used = [code for code in pd.unique(codes[rows]).tolist() if code >= 0]
+        found = range(len(distinct)) if isinstance(rows, slice) else pd.unique(codes[rows]).tolist()
+        used = [code for code in found if code >= 0]
         return None if len(used) > most else frozenset(distinct[i] for i in used) - {""}
 
 

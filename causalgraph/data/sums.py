@@ -14,6 +14,7 @@ from causalgraph.data.block import Floats, Ints
 T = TypeVar("T")
 
 _LOOSE_VALUES = 1 << 18  # fewer are not worth a merge
+_FEW_ROWS = 3  # BLAS multiplies by so few vectors quicker one by one than as a matrix
 
 
 def total(parts: Iterable[T | None]) -> T | None:
@@ -36,6 +37,16 @@ def sums_by(codes: Ints, values: Floats, count: int) -> Floats:
     """For each row of `values`, its sum within each of `count` codes."""
     sums = [np.bincount(codes, row, count) for row in values]
     return np.array(sums, float) if sums else np.empty((0, count or int(codes.max(initial=-1)) + 1))
+
+
+def products(left: Floats, right: Floats) -> Floats:
+    """`left @ right.T`, for arrays with data rows along their last axis."""
+    return (right @ left[..., None])[..., 0] if len(left) <= _FEW_ROWS else left @ right.T
+
+
+def combinations_of(coef: Floats, values: Floats) -> Floats:
+    """`coef @ values`, for values with data rows along their last axis."""
+    return (coef[:, None] @ values)[:, 0] if len(coef) <= _FEW_ROWS else coef @ values
 
 
 class Keyed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -68,7 +69,9 @@ def chances(score: Fitted, block: Block) -> Floats:
 
     def compute() -> Floats:
         others = score.predict(block)
-        return np.maximum(np.vstack([1 - others.sum(axis=0), others]), _LEAST_CHANCE)
+        every = np.empty((len(others) + 1, len(block)))
+        every[0], every[1:] = reduce(np.subtract, others, 1.0), others
+        return every.clip(_LEAST_CHANCE, np.inf, out=every)  # quicker than np.maximum
 
     return block.remembered((score, "chances"), compute)
 

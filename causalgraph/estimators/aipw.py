@@ -159,7 +159,7 @@ def weighted(
     score, target = found.score, task.target
 
     def reweight(block: Block) -> Floats:
-        return np.minimum(inverse_weights(score, target, block), most)
+        return inverse_weights(score, target, block).clip(0, most)
 
     fit = aipw(found.sample, task, outcomes, reweight, score)
     if not is_orthogonal or len(target.tilted) > 1:
@@ -180,8 +180,8 @@ def aipw(
     def terms(block: Block) -> tuple[Floats, Floats, Floats]:
         """Each row's weight in the target; and by arm, its weight and its predicted outcome."""
         factor = block.r if reweight is None else block.r * reweight(block)
-        weight = in_arm(block, task.arms) * (block.w * factor)
-        prediction = np.zeros_like(weight)
+        weight, prediction = in_arm(block, task.arms), np.zeros((task.arms, len(block)))
+        weight *= block.w * factor
         for arm, model in outcomes.items():
             prediction[arm] = model.predict(block)[0]
             if reweight is None:
@@ -203,12 +203,15 @@ def aipw(
 
     def parts(block: Block) -> Parts:
         member, weight, prediction = terms(block)
-        left = block.y - prediction - residual[:, None]
+        left = block.y - prediction
+        left -= residual[:, None]
         for arm, model in outcomes.items():
-            left[arm] /= np.sqrt(1 - model.leverage(block))
-        return Parts(
-            weight * left / arm_size[:, None], (prediction - predicted[:, None]) * (member / size)
-        )
+            left[arm] *= model.hc2_factor(block)
+        left *= weight
+        left *= 1 / arm_size[:, None]
+        prediction -= predicted[:, None]
+        prediction *= member * (1 / size)
+        return Parts(left, prediction)
 
     stages = tuple(
         FirstStage(model, np.outer(np.eye(task.arms)[arm], own / size - weighed / arm_size[arm]))

@@ -139,15 +139,19 @@ def score_stage(score: Fitted, target: Target, *, is_orthogonal: bool = False) -
 
     def derivative(block: Block, parts: Parts) -> Floats:
         chance = chances(score, block)
-        of_log_tilt = np.isin(np.arange(len(chance)), target.tilted)[:, None] / chance
-        of_log_weight = of_log_tilt - in_arm(block, len(chance)) / chance
-        # The model predicts the chances of all arms but the control, which has the rest.
-        result = (
-            parts.residual[:, None] * (of_log_weight[1:] - of_log_weight[0]) * (not is_orthogonal)
-        )
+        tilted = np.array([[float(arm in target.tilted)] for arm in range(len(chance))])
+
+        def of_log(powers: Floats) -> Floats:
+            """The derivative of the logarithm of a product of powers of the chances."""
+            # The model predicts the chances of all arms but the control, which has the rest.
+            by_arm = powers / chance
+            return by_arm[1:] - by_arm[0]  # type: ignore[no-any-return]
+
+        of_log_weight = of_log(tilted - in_arm(block, len(chance))) * (not is_orthogonal)
+        result = parts.residual[:, None] * of_log_weight
         if len(target.tilted) > 1:
-            result += parts.covariate[:, None] * (of_log_tilt[1:] - of_log_tilt[0])
-        return result  # type: ignore[no-any-return]
+            result += parts.covariate[:, None] * of_log(tilted)
+        return result
 
     return FirstStage(score, derivative, is_score=True)
 

@@ -18,7 +18,7 @@ import pandas as pd
 from causalgraph.data.block import Array, Block, ByRow, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.data.strata import SCRAMBLE, STRATUM, SamplingDesign
-from causalgraph.data.sums import Keyed, Largest, sums_by
+from causalgraph.data.sums import Keyed, Largest, products, sums_by
 from causalgraph.errors import DataError
 from causalgraph.inference.estimates import Estimates
 
@@ -91,7 +91,7 @@ def _by_row(estimates: Estimates, corrected: bool, power: int) -> Covariance:
 
     def moments(values: Floats) -> tuple[Floats, Floats]:
         squares = values * values
-        return values @ values.T, np.vecdot(squares, squares)
+        return products(values, values), np.vecdot(squares, squares)
 
     def part(block: Block) -> tuple[tuple[Floats, Floats], Floats, Largest]:
         weight = np.abs(weights(block))
@@ -179,8 +179,8 @@ def _by_stratum(estimates: Estimates, design: SamplingDesign, plain: Covariance)
         values = (values - means[:, stratum]) * factor[stratum]
         matrix, by_cluster = values @ values.T, pd.Series(values[0], design.clusters.index)
     else:
-        products, sums, used = sample.sum(by_row)
-        matrix = products - sums / sizes @ sums.T
+        squares, sums, used = sample.sum(by_row)
+        matrix = squares - sums / sizes @ sums.T
         np.fill_diagonal(matrix, np.diag(matrix).clip(0))
     strata = int(np.count_nonzero(used))
     df = np.full(len(matrix), max(used.sum() - strata, 1.0))

@@ -13,6 +13,7 @@ import numpy as np
 
 from causalgraph.data.block import ByRow, Floats, Mask
 from causalgraph.data.sample import Sample
+from causalgraph.data.sums import combinations_of
 from causalgraph.errors import MethodError
 
 
@@ -36,7 +37,11 @@ class Estimates:
         influence = self.influence
         groups = None if self.groups is None else (jacobian != 0) @ self.groups
         return Estimates(
-            values, self.sample, lambda block: jacobian @ influence(block), self.weights, groups
+            values,
+            self.sample,
+            lambda block: combinations_of(jacobian, influence(block)),
+            self.weights,
+            groups,
         )
 
     def led_by(self, value: float, gradient: Floats) -> Estimates:

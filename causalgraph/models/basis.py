@@ -125,7 +125,15 @@ class Basis:
 
     def design(self, block: Block) -> Design:
         """The design matrix of a block."""
-        return block.remembered(self, lambda: self._build(block))
+        return block.remembered(self._recipe, lambda: self._build(block))
+
+    @cached_property
+    def _recipe(self) -> object:
+        """Equal for plain bases with the same design, so that two models build it only once."""
+        if self.knots or self.learned or self.coders:
+            return self
+        settings = (tuple(each.items()) for each in (self.centres, self.wide, self.twins))
+        return frozenset([(self.features, self.centres_products, *settings)])  # keeps its hash
 
     def layout(self, sample: Sample) -> list[tuple[str, Feature]]:
         """The name and factors of every column of the design, in order."""

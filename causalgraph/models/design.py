@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from causalgraph.data.block import Floats, Ints
-from causalgraph.data.sums import sums_by
+from causalgraph.data.sums import combinations_of, products, sums_by
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +34,14 @@ class Design:
 
     def times(self, coef: Floats) -> Floats:
         """For each row of coefficients, every data row's linear predictor."""
-        result = coef[:, : len(self.dense)] @ self.dense
+        result = combinations_of(coef[:, : len(self.dense)], self.dense)
         for place, codes in self.wide:
             result += coef[:, place][:, codes]
         return result
 
     def sums(self, values: Floats) -> Floats:
         """For each row of `values`, its sum of products with every feature."""
-        dense = values @ self.dense.T
+        dense = products(values, self.dense)
         if not self.wide:
             return dense
         return np.hstack([dense, *(sums_by(c, values, p.stop - p.start) for p, c in self.wide)])

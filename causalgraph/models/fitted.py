@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causalgraph.data.block import Array, Block, Floats, Mask
+from causalgraph.data.block import Array, Block, Floats, Mask, ones
 from causalgraph.data.sample import Sample
 from causalgraph.models.families import Family, Logistic
 
@@ -68,7 +68,8 @@ class Fitted:
 
     def hc2_factor(self, block: Block) -> Floats:
         """The HC2 factor of each residual."""
-        return (1 - self.leverage(block)) ** -0.5
+        hat = self.leverage(block)
+        return (1 - hat) ** -0.5 if hat.any() else ones(len(block))
 
     def held_out(self) -> Fitted:
         """The fit whose prediction for each of the sample's own rows does not use that row."""

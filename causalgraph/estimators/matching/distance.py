@@ -137,7 +137,7 @@ def covariate_space(sample: Sample, block: Block, *, whiten: bool) -> Space:
             "not fit in memory. Use Matching(distance='propensity'), or DoublyRobust."
         )
     basis = Basis(tuple((name,) for name in sizes), tuple(features), sample.centres)
-    values = (basis.untangled(sample) if whiten else basis).design(block).dense
+    values = (basis.untangled(sample) if whiten else basis).design(block.afresh()).dense
     weight = block.w / block.w.sum()
     values[1:] -= (values[1:] @ weight)[:, None]
     unbiased = len(block) / (len(block) - 1)
@@ -185,7 +185,7 @@ class Pool:
         own = space.take(rows)
         width = own.coordinates.shape[1]
         # Any slanted direction brings equal points side by side.
-        order = np.argsort(own.coordinates @ np.sqrt(np.arange(width) + np.pi))
+        order = np.argsort(own.coordinates.dot(np.sqrt(np.arange(width) + np.pi)))
         keys: list[Array] = [values for values, _ in reversed(own.calipers)]
         keys += [] if own.cell is None else [own.cell]
         if keys:

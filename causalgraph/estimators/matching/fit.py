@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Ints, Mask
+from causalgraph.data.block import Array, Block, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.data.sums import Keyed
 from causalgraph.display.tables import Captioned
@@ -38,9 +38,9 @@ class _OutcomeModel(NamedTuple):
     fit: Fitted
     sample: Sample  # every row, with its covariates
     used: Sample  # the rows that it was fitted on
-    rows: Mask  # which those are
+    rows: Ints  # which those are
     predicted: Floats  # for every row
-    residual: Floats  # corrected for its leverage
+    residual: Floats  # for the rows that it was fitted on, corrected for their leverage
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,15 +75,13 @@ class Matched:
         """Each row's weight in its arm's mean."""
         return self.means[0].weights + self.means[1].weights
 
-    def at(self, values: Array, block: Block) -> Array:
-        """A block's part of values that are given for the whole sample."""
-        return values.take(self._positions[block.row], axis=-1)
-
     @cached_property
-    def _positions(self) -> Ints:
+    def at(self) -> Callable[[Array, Block], Array]:
+        """What gives a block's part of values that are given for the whole sample."""
         positions = np.zeros(self.block.row.max() + 1, int)
         positions[self.block.row] = np.arange(len(self.block))
-        return positions
+        # It leaves `self` out: a cycle through the outcome models would keep all arrays alive.
+        return partial(_part_of, self.block.row, positions)
 
     @cached_property
     def abadie_imbens(self) -> Parts:
@@ -128,7 +126,8 @@ class Matched:
 
         If the score is trusted, only a gap between the arms' scores can leave any.
         """
-        variance = float(np.square(np.diff(np.add(*parts), axis=0)).sum())
+        influence = parts.residual[1] - parts.residual[0] + parts.covariate[1] - parts.covariate[0]
+        variance = float(influence @ influence)
         if trusts_score and self._most_score_bias() ** 2 <= variance:
             return None
         models = self._score_models if trusts_score else self._models
@@ -184,12 +183,14 @@ class Matched:
         residual, covariate = np.zeros((2, 2, len(target)))
         for arm, mean in enumerate(self.means):
             if (model := models.get(arm)) is None:
-                residual[arm] = target * (self.block.y - mean.value)
+                np.multiply(target, self.block.y - mean.value, out=residual[arm])
                 continue
-            weights, expected = mean.implied / size, mean.predicted + model.predicted
-            noise = model.residual / np.sqrt(mean.residual_share)
-            residual[arm] = weights * (noise - weights @ noise)
-            covariate[arm] = target * (expected - target @ expected)
+            weights = mean.implied[model.rows] / size  # no other row has any
+            share = np.broadcast_to(mean.residual_share, len(target))[model.rows]
+            noise, expected = model.residual / np.sqrt(share), mean.predicted + model.predicted
+            residual[arm][model.rows] = weights * (noise - weights @ noise)
+            expected -= target @ expected
+            np.multiply(target, expected, out=covariate[arm])
         return Parts(residual, covariate)
 
     def _through(self, model: _OutcomeModel, weights: Floats) -> Floats:
@@ -206,14 +207,14 @@ class Matched:
         """An outcome model on the covariates of `sample`, for each arm that gave donors."""
         models = {}
         for arm in self.matches:
-            rest, rows = self.block.y - self.means[arm].predicted, self.means[arm].weights > 0
-            if np.count_nonzero(rows) < _ENOUGH_DONORS:
-                rows = (self.block.t == arm) & (self.block.r > 0)
+            rest = self.block.y - self.means[arm].predicted
+            if len(rows := np.flatnonzero(self.means[arm].weights > 0)) < _ENOUGH_DONORS:
+                rows = np.flatnonzero((self.block.t == arm) & (self.block.r > 0))
             response = Response("the outcome", Family(), partial(self.at, rest))
             used = sample.with_rows(sample.whole("Matching").take(rows))
             (fit,) = fit_models(Spline(), used, [response], "outcome")
-            predicted, residual = sample.gather(fit.predict)[0], np.zeros(len(rest))
-            residual[rows] = (rest - predicted)[rows] * used.gather(fit.hc2_factor)
+            predicted = sample.gather(fit.predict)[0]
+            residual = (rest[rows] - predicted[rows]) * used.gather(fit.hc2_factor)
             models[arm] = _OutcomeModel(fit, sample, used, rows, predicted, residual)
         return models
 
@@ -222,12 +223,23 @@ class Matched:
         """The models on only what matches on a score agree in; all else counts as noise."""
         assert self.scores is not None
         name, odds = self.sample.spare_name("log odds"), log_odds(self.scores.clip(1e-6, 1 - 1e-6))
+        unused = {*self.sample.covariates} - {*self.ruled}
+        columns = {n: values for n, values in self.block.columns.items() if n not in unused}
         sample = replace(
-            self.sample.with_rows(self.block.with_column(name, odds.round(9))),
+            self.sample.with_rows(
+                replace(self.block, columns={**columns, name: odds.round(9)}, memo={})
+            ),
             covariates=(*self.ruled, name),
             centres={**self.sample.centres, name: float(odds.mean())},
         )
         return self._fit(sample)
+
+
+def _part_of(rows: Ints, positions: Ints, values: Array, block: Block) -> Array:
+    start = positions[block.row[0]] if len(block) else 0
+    if np.array_equal(rows[start : start + len(block)], block.row):
+        return values[..., start : start + len(block)]
+    return values.take(positions[block.row], axis=-1)
 
 
 def _correction_noise(mean: ArmMean) -> Floats:
@@ -260,7 +272,7 @@ def _require_ignorable_weights(block: Block, model: _OutcomeModel, variance: flo
     The residuals average 0 under the weights, and without them only if the weights say nothing.
     """
     rows = model.rows
-    terms = (1 - block.w[rows] / block.w[rows].mean()) * model.residual[rows] / rows.sum()
+    terms = (1 - block.w[rows] / block.w[rows].mean()) * model.residual / len(rows)
     (by_cluster,) = Keyed(block.cluster[rows], terms[None]).sums()[1]
     if terms.sum() ** 2 > max(_CLEAR**2 * by_cluster @ by_cluster, variance, 1e-20 * block.y.var()):
         raise MethodError(

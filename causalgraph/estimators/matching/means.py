@@ -131,6 +131,8 @@ class ArmMean:
     @cached_property
     def implied(self) -> Floats:
         """The weights that give the corrected mean from the outcomes as they are."""
+        if self._regression is None:
+            return self.weights
         return self.weights + (self.weights - self.own) * self._fitted[1]  # type: ignore[no-any-return]
 
     @property

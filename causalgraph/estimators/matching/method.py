@@ -254,7 +254,7 @@ class Matching(AdjustingMethod):
         def whole() -> Parts:
             return matched.otsu_rai if is_staged or sample.is_clustered else matched.abadie_imbens
 
-        fit: MatchedFit = MatchedFit(
+        fit = MatchedFit(
             sample=sample.where(lambda block: ~matched.at(is_lost, block)) if lost else sample,
             task=task,
             matched=matched,
@@ -262,7 +262,6 @@ class Matching(AdjustingMethod):
             parts=lambda block: Parts(*(matched.at(part, block) for part in whole())),
             has_hc2=True,
             first_stages=(score_stage(score, task.target),) if score and is_staged else (),
-            debiased=lambda: matched.debiased(fit, whole(), trusts_score=is_trusted),
             # Without replacement the bias does not vanish in a large sample (Sävje 2022).
             is_restricted=self._reuses and not self.bias_correction,
             weights=lambda block: matched.at(matched.weights, block),
@@ -270,7 +269,10 @@ class Matching(AdjustingMethod):
             restrictions=(f"those that found {match} ({lost:,} unmatched rows dropped)",)[:lost],
             notes=(note,) if short else (),
         )
-        return fit
+        # A fit that referred to itself would hold its arrays until the next garbage collection.
+        return replace(
+            fit, debiased=lambda: matched.debiased(fit, whole(), trusts_score=is_trusted)
+        )
 
     @property
     def _reuses(self) -> bool:
