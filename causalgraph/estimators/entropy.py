@@ -52,7 +52,7 @@ class EntropyBalancing(AdjustingMethod):
         )
 
     def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
-        basis = Basis.of(read_terms(self.terms, sample.covariates), sample)
+        basis = Basis.of(read_terms(self.terms, sample.covariates), sample).untangled(sample)
         arms = task.adjusted_arms(sample)
         tilts = dict(zip(arms, _tilts(sample, basis, task, arms), strict=True))
 

@@ -8,6 +8,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.display.progress import progress
 from causalgraph.errors import (
@@ -31,6 +32,7 @@ from causalgraph.estimators.pooling import pooled
 from causalgraph.estimators.subgroups import Grouping, among_eligible
 from causalgraph.identification import Question
 from causalgraph.inference.intervals import wald
+from causalgraph.models.basis import MOST_DENSE_LEVELS
 
 
 def estimate(
@@ -208,6 +210,14 @@ def _remedies(request: Request, support: Support) -> Iterator[str]:
             if _is_supported(other, sample):
                 del untried[words]
                 yield way
+    if request.estimand.strategy == "backdoor" and _has_fixed_effects(sample):
+        absorbing = replace(request, method=method_for("backdoor", "partially_linear"))
+        if _is_supported(absorbing.with_options(target="weighted"), sample):
+            yield "PartiallyLinear(), which is for fixed effects"
+
+
+def _has_fixed_effects(sample: Sample) -> bool:
+    return any(len(levels) > MOST_DENSE_LEVELS for levels in sample.levels.values())
 
 
 def _is_supported(request: Request, sample: Any) -> bool:

@@ -219,13 +219,18 @@ class _Pooled:
     def table_one(self) -> pd.DataFrame:
         table = averaged([each.table_one() for each in self.imputed])
         request, blanks = self.request, blanks_of(self.request)
-        treatment, options = request.estimand.treatment, replace(request.options, missing="drop")
+        treatment, options = (
+            self.imputed[0].fit.sample.treatment,
+            replace(request.options, missing="drop"),
+        )
+        if treatment != request.estimand.treatment:  # the groups are an instrument's
+            options = replace(options, treated=None, control=None)
         # A description of the data shows no drawn value.
         for name in blanks.index[blanks > 0].intersection(request.estimand.adjustment):
             seen = prepare(request.subgroup or request.source, options, treatment, None, [name])
             own = table_one(seen, seen, None, blanks).iloc[1:, :-2]
-            for column in own:
-                table.loc[own.index, column] = own[column]
+            for column, found in zip(table.columns, own, strict=False):
+                table.loc[own.index, column] = own[found]
         table.attrs["caption"] += " SMDs are averaged over the imputations."
         return table
 

@@ -18,7 +18,7 @@ from functools import cached_property, partial
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, Floats
+from causalgraph.data.block import Array, Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.models.basis import MOST_FEATURES, Basis, Learned
 from causalgraph.models.factors import (
@@ -39,6 +39,7 @@ from causalgraph.models.terms import NUMBER
 # Limits on the work. With many rows the screening is sharp, and a shorter list serves.
 _MOST_ROUNDS, _MOST_TERMS, _MOST_PARENTS = 14, 120, 70
 _SHORTLIST, _SHORTLIST_CELLS = (24, 120), 1_000_000
+_DECIDED = 0.8  # distinct covariates for each distinct row, above which repeats are copies
 
 
 @dataclass
@@ -84,13 +85,40 @@ def search(
 
     `cycles` are categories, such as a weekday, that enter whole or not at all.
     """
-    chosen = Selection(variables)
+    chosen, rows = Selection(variables), _without_copies(sample, responses, variables)
     for response in one_against_rest(responses):
-        found = _Search(sample, base, response, variables, most_factors).run(cycles)
+        found = _Search(rows, base, response, variables, most_factors).run(cycles)
         chosen.products |= found.products
         chosen.categories |= found.categories
         chosen.fits += found.fits
-    return chosen if len(chosen.fits) == len(responses) else replace(chosen, fits=[])
+    is_whole = rows is sample and len(chosen.fits) == len(responses)
+    return chosen if is_whole else replace(chosen, fits=[])
+
+
+def _without_copies(
+    sample: Sample, responses: Sequence[Response], variables: Sequence[Variable]
+) -> Sample:
+    """The sample with each row once, if its repeats are copies, as in a bootstrap resample.
+
+    Copies would pass for evidence, and the search would learn single rows. Repeats are taken for
+    copies where the covariates all but decide the rest of the row.
+    """
+    if any(each.distinct > _DECIDED * sample.n for each in variables):  # too few rows repeat
+        return sample
+    block = sample.whole("A model's search")
+
+    def keys(columns: Iterable[Array], key: Array) -> Array:
+        for column in columns:
+            key = pd.util.hash_array(key ^ (column + 0.0).view(np.uint64))
+        return key
+
+    pattern = keys((block.columns[n] for n in sample.covariates), np.zeros(len(block), np.uint64))
+    rest = [block.t, block.y, block.w, *[block.cluster] * sample.is_clustered]
+    rest += [row for each in responses for row in np.atleast_2d(each.values(block))]
+    is_first = ~pd.Index(keys(rest, pattern)).duplicated()
+    if is_first.all() or len(pd.unique(pattern)) < _DECIDED * is_first.sum():
+        return sample
+    return sample.with_rows(block.take(is_first))
 
 
 def one_against_rest(responses: Sequence[Response]) -> Iterator[Response]:

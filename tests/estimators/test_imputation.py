@@ -162,3 +162,15 @@ def test_a_blank_outcome_is_weighted_for(data):
     complete = frame.dropna(subset=["x", "g"])
     weighted = cg.estimate(ESTIMAND, complete, missing="weight")
     assert cg.estimate(ESTIMAND, complete, **FEW).ci == weighted.ci
+
+
+def test_table_one_of_an_imputed_instrument_is_by_the_instrument():
+    rng = np.random.default_rng(0)
+    x, z = rng.normal(size=600), rng.integers(2, size=600)
+    t = 2 * z + rng.normal(size=600)
+    data = pd.DataFrame({"x": x, "z": z, "t": t, "y": t + x + rng.normal(size=600)})
+    estimand = cg.identify(cg.Graph("z -> t -> y; t <-> y; x -> {z y}"), "t", "y")
+    gappy = data.assign(x=data.x.mask(data.index < 50))
+    table = cg.estimate(estimand, gappy, missing="impute", imputations=3).table_one()
+    assert table.loc["Rows"].iloc[2] == str(z.sum())
+    assert table.columns[2].startswith("z = 1") and table.shape[1] == 6

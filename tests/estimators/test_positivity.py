@@ -40,3 +40,21 @@ def test_an_overfitted_score_is_not_taken_for_a_lack_of_overlap():
     effect = cg.estimate(estimand_for(data.columns[:60]), data, cg.Weighting(cg.Logit()))
     assert (abs(effect.propensity.scores - 0.5) > 0.49).mean() > 0.02
     assert effect.overlap().unsupported < 0.01
+
+
+def test_fixed_effects_without_overlap_are_sent_to_the_method_for_them():
+    rng, unit = np.random.default_rng(0), np.arange(400) // 10
+    t = np.where(unit < 20, rng.integers(2, size=400), 0)
+    data = pd.DataFrame({"unit": unit, "t": t, "y": t + unit / 10 + rng.normal(size=400)})
+    with pytest.raises(cg.OverlapError, match=r"PartiallyLinear\(\)"):
+        cg.estimate(estimand_for(["unit"]), data, categorical=["unit"])
+
+
+@pytest.mark.parametrize("method", [cg.EntropyBalancing(), cg.DoublyRobust()])
+def test_two_nearly_equal_times_are_both_adjusted_for(method):
+    rng = np.random.default_rng(0)
+    start, length = 1.7e9 + rng.uniform(0, 6e7, 2000), rng.uniform(0, 600, 2000)
+    t = 1 * (rng.random(2000) < expit(length / 200 - 1.5))
+    data = pd.DataFrame({"a": start, "b": start + length, "t": t})
+    data["y"] = t + length / 100 + rng.normal(size=2000)
+    assert cg.estimate(estimand_for("ab"), data, method).value == pytest.approx(1, abs=0.2)

@@ -79,4 +79,4 @@ def test_study_files_and_the_command_line(tmp_path, monkeypatch):
     assert result.exit_code == 0, result.output
     (results,) = tmp_path.rglob("results.json")
     assert f"{expected.se:.8f}"[:-1] in results.read_text()
-    assert "clustered by a and by b" in next(tmp_path.rglob("*.html")).read_text()
+    assert "clustering by a and clustering by b" in next(tmp_path.rglob("*.html")).read_text()
