@@ -113,10 +113,10 @@ class Weighting(AdjustingMethod):
         return _weights_in_words(self.propensity, target)
 
     def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
-        found = scored(sample, self.propensity, task, self.trim)
-        fit = weighted(found, task, {})
-        is_shrunk = isinstance(found.score, Glm) and found.score.basis.ridge
-        return replace(fit, debiased=partial(with_outcome_models, fit)) if is_shrunk else fit
+        fit = weighted(scored(sample, self.propensity, task, self.trim), task, {})
+        # A score that was chosen by the treatment alone can miss what matters to the outcome.
+        is_chosen = isinstance(self.propensity, Auto)
+        return replace(fit, debiased=partial(with_outcome_models, fit)) if is_chosen else fit
 
 
 def _weights_in_words(propensity: AnyModel, target: Target) -> str:

@@ -108,6 +108,12 @@ def test_weak_bends_in_many_columns_do_not_add_up_to_a_bias():
     assert abs(np.mean(errors)) < 3 / np.sqrt(20)
 
 
+@pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
+def test_weighting_covers_where_its_score_is_imprecise():
+    ends = [cg.estimate(SIMULATED, kang_schafer(1000, seed), "weighting").ci for seed in range(12)]
+    assert sum(low < 10 < high for low, high in ends) >= 10
+
+
 def test_a_step_is_placed_and_named():
     age = np.random.default_rng(0).integers(20, 90, 5000)
     data = confounded(np.random.default_rng(1), age >= 65, age=age)
