@@ -17,6 +17,7 @@ Array = NDArray[Any]
 T = TypeVar("T")
 
 BLOCK_ROWS = 8192  # short enough for the processor's cache, long enough to hide Python's overhead
+_FEW_COLUMNS = 20  # with so few, a block can be twice as long
 _MEMO_SIZE = 8
 
 # Freeing one large array makes glibc keep the memory of a block's temporaries for the next block,
@@ -76,9 +77,8 @@ class Block:
     def split(self) -> Iterator[Block]:
         """The same rows in blocks that fit the cache; none if there are no rows."""
         if len(self) > 2 * BLOCK_ROWS:
-            yield from (
-                self.take(slice(i, i + BLOCK_ROWS)) for i in range(0, len(self), BLOCK_ROWS)
-            )
+            step = BLOCK_ROWS * (2 if len(self.columns) <= _FEW_COLUMNS else 1)
+            yield from (self.take(slice(i, i + step)) for i in range(0, len(self), step))
         elif len(self):
             yield self
 

@@ -32,8 +32,7 @@ _HEADER = rf"(?i:(strict\s+)?(digraph|dag|graph|pdag|mag|pag))\b\s*+(?:{_NAME}\s
 _GRAMMAR = rf"""
 start: HEADER body CLOSE ";"? | body
 body: (chain | SETTING | SEMICOLON)*
-chain: _operand (LINK _operand)* attributes?
-_operand: RUN | group
+chain: (RUN | group) (LINK (RUN | group))* attributes?
 group: OPEN body CLOSE
 attributes: ("[" (ATTRIBUTE | "," | ";")* "]")+
 
