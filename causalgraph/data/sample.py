@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -313,7 +314,7 @@ class Sample:
             # Nothing here follows a column's name or units, or the labels of its levels.
             values = block.columns[name]
             if name in self.levels:
-                values = np.bincount(values, both + np.e)[values]
+                values = np.bincount(values, both + math.e)[values]
             values = _standard(values)
             slope = values @ both / len(both)
             key += (slope + np.where(slope < -1e-9, -1, 1)) * values
@@ -321,7 +322,7 @@ class Sample:
             key += np.sqrt(2) * _standard(block.w) + np.sqrt(3) * _standard(block.r)
         if self.is_clustered:
             cluster = pd.factorize(block.cluster)[0]
-            key += _standard(np.bincount(cluster, key + np.e)[cluster])
+            key += _standard(np.bincount(cluster, key + math.e)[cluster])
         ranks, order = np.empty(len(block), int), np.argsort(key)
         if not np.diff(key[order]).all():  # only ties need the stable sort, which is much slower
             order = np.argsort(key, kind="stable")

@@ -205,13 +205,15 @@ def fit_glms(
     pseudo_rows: float = 0.0,
     corrects: bool = False,
     like: Sequence[Glm] = (),
+    drafts: Sequence[Glm] = (),
     tolerance: float = _TOLERANCE,
 ) -> list[Glm]:
     """Fit several responses on one basis, in shared passes.
 
     `pseudo_rows` rows at the mean response are spread over the data of a class response. They
     keep its coefficients finite where the classes can be told apart perfectly. `like` holds fits
-    on much the same rows, whose Hessians serve a check's draws in place of their own.
+    on much the same rows, whose Hessians serve a check's draws in place of their own. `drafts`
+    holds fits on the pilot, whose Hessians serve the first step alone.
     """
     solvers = []
     for i, (rows, weight, sums) in enumerate(sample.sum(lambda b: _totals(responses, b))):
@@ -226,7 +228,10 @@ def fit_glms(
         borrowed = None
         if like and isinstance(response.family, Logistic):
             glm, borrowed = replace(glm, rank=like[i].rank), like[i].inverse * (like[i].rows / rows)
-        solvers.append(_Newton(glm, tolerance * weight * max(glm.rarest, 1e-3), borrowed))
+        elif drafts and isinstance(response.family, Logistic) and not basis.wide:
+            borrowed = drafts[i].inverse  # the pilot's weights add up to the sample's
+        least_gain = tolerance * weight * max(glm.rarest, 1e-3)
+        solvers.append(_Newton(glm, least_gain, borrowed, borrows_once=bool(drafts)))
     for _ in range(_MOST_STEPS):
         if not (active := [solver for solver in solvers if solver.result is None]):
             return [solver.result for solver in solvers if solver.result]
@@ -264,7 +269,10 @@ class _Newton:
     It steps by the `borrowed` inverse Hessian of a fit on similar rows, as long as that works well.
     """
 
-    def __init__(self, start: Glm, tolerance: float, borrowed: Floats | None) -> None:
+    def __init__(
+        self, start: Glm, tolerance: float, borrowed: Floats | None, *, borrows_once: bool = False
+    ) -> None:
+        self._borrows_once = borrows_once
         self.at, self.tolerance, self.borrowed = start, tolerance, borrowed
         self.result: Glm | None = None
         self._best, self._gain = start, np.inf
@@ -296,7 +304,10 @@ class _Newton:
         self.at = replace(
             self._best, coef=at.coef + step.reshape(at.coef.shape), loss=loss - gain / 2
         )
-        if type(at.response.family) is Family or gain < self.tolerance:
+        if hessian is None and self._borrows_once:
+            # Newton's own steps start here, and their progress is not judged by this one.
+            self.borrowed, self._gain = None, np.inf
+        elif type(at.response.family) is Family or gain < self.tolerance:
             # Slow progress means a minimum at infinity, where an untried step can land anywhere.
             self.result = replace(self._best, is_separated=True) if is_slow else self.at
 

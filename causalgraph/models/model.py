@@ -62,6 +62,7 @@ class Model:
                 starts,
                 pseudo_rows=pseudo_rows,
                 corrects=self.is_flexible,
+                drafts=fits if fits[0].sample_rows != sample.n else (),
             )
         refit = Frozen(self, fits[0].basis, sample.covariates, tuple(fits))
         return [replace(fit, refit=refit) for fit in fits]

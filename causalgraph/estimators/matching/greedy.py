@@ -39,12 +39,13 @@ class _FreeDonors:
 
     def __init__(self, pool: Pool, ranks: Ints) -> None:
         ends = np.cumsum(pool.counts)
-        self.pool, self.ranks = pool, ranks[pool.rows]
+        self.pool, self.ranks, self._ends = pool, ranks[pool.rows], ends
         self.next: list[int] = (ends - pool.counts).tolist()
         self.end: list[int] = ends.tolist()
 
     def counts(self) -> Ints:
-        return np.subtract(self.end, self.next)
+        counts: Ints = self._ends - np.fromiter(self.next, int, len(self.next))
+        return counts
 
     def first_of(self, points: list[int]) -> int:
         return min(points, key=lambda point: self.ranks[self.next[point]])
