@@ -10,7 +10,8 @@ from functools import partial
 import numpy as np
 
 import causalgraph as cg
-from tests.simulations.studies import SIMULATED, kang_schafer, simulated
+from tests.simulations.studies import SIMULATED, estimand_for, kang_schafer, simulated
+from tests.simulations.untuned import UNTUNED
 
 METHODS = {
     "doubly_robust": cg.DoublyRobust,
@@ -46,23 +47,26 @@ SCENARIOS = {
         {"target": "att"},
     ),
     "Kang and Schafer, 1,000": (1000, kang_schafer, {}),
+    **{f"untuned: {name}": scenario for name, scenario in UNTUNED.items()},
 }
 
 
 def measure(method, rows, study, keywords, runs):
     """The coverage, the mean standard error over the spread, bias over the spread, and refusals."""
     if isinstance(method, cg.Conditioning):  # it needs cells, so its covariates are coarse
-        if study is kang_schafer:
+        if getattr(study, "func", study) is not simulated:
             return None
         study = partial(study, discrete=True)
-    population = study(2_000_000, 10**6)
+    population = study(1_000_000, 10**6)
+    untuned = [name for name in population if name.startswith("x")]
+    estimand = estimand_for(untuned) if untuned else SIMULATED
     on_treated = keywords.get("target") == "att"
     truth = population["effect"][(population["t"] == 1) | (not on_treated)].mean()
     found = []
     for seed in range(runs):
         try:
-            effect = cg.estimate(SIMULATED, study(rows, seed), method, **keywords)
-        except cg.OverlapError:
+            effect = cg.estimate(estimand, study(rows, seed), method, **keywords)
+        except cg.CausalGraphError:
             continue
         found.append((effect.value, effect.se, effect.ci[0] <= truth <= effect.ci[1]))
     if len(found) < runs / 2:
