@@ -49,36 +49,28 @@ def matching(distance, **options):
     return estimating(method, target="att")
 
 
-# Each: the peers' name for the job, the rows, our job, the peers, and how much faster we aim to be.
+# Each: the peers' name for the job, the rows, our job, and the peers.
 JOBS = {
-    "weighting, 1M": ("weighting", 10**6, estimating(cg.Weighting(LOGIT)), BOTH, 5),
-    "weighting, 10k": ("weighting", 10**4, estimating(cg.Weighting(LOGIT)), BOTH, 3),
-    "doubly robust, 1M": ("robust", 10**6, estimating(cg.DoublyRobust(LOGIT, LINEAR)), BOTH, 5),
-    "regression, 1M": ("regression", 10**6, estimating(cg.Regression(LINEAR)), BOTH, 8),
-    "score matching on the treated, 1M": ("score", 10**6, matching("propensity"), BOTH, 8),
-    "Mahalanobis matching on the treated, 10k": (
-        "distance",
-        10**4,
-        matching("mahalanobis"),
-        BOTH,
-        10,
-    ),
+    "weighting, 1M": ("weighting", 10**6, estimating(cg.Weighting(LOGIT)), BOTH),
+    "weighting, 10k": ("weighting", 10**4, estimating(cg.Weighting(LOGIT)), BOTH),
+    "doubly robust, 1M": ("robust", 10**6, estimating(cg.DoublyRobust(LOGIT, LINEAR)), BOTH),
+    "regression, 1M": ("regression", 10**6, estimating(cg.Regression(LINEAR)), BOTH),
+    "score matching on the treated, 1M": ("score", 10**6, matching("propensity"), BOTH),
+    "Mahalanobis matching on the treated, 10k": ("distance", 10**4, matching("mahalanobis"), BOTH),
     "greedy score matching, 100k": (
         "greedy",
         10**5,
         matching("propensity", replace=False),
         ["MatchIt"],
-        3,
     ),
     "stratification, 100k": (
         "strata",
         10**5,
         estimating(cg.Stratification(propensity=LOGIT)),
         BOTH,
-        6,
     ),
-    "stepwise propensity, 10k": ("stepwise", 10**4, stepwise, ["causalinference"], 30),
-    "three classic checks, 100 draws each, 10k": ("refute", 10**4, refuting, ["dowhy"], 20),
+    "stepwise propensity, 10k": ("stepwise", 10**4, stepwise, ["causalinference"]),
+    "three classic checks, 100 draws each, 10k": ("refute", 10**4, refuting, ["dowhy"]),
 }
 
 
@@ -115,12 +107,12 @@ def run(command):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def show(name, ours, peers, goal):
+def show(name, ours, peers):
     ran = {peer: found for peer, found in peers.items() if not isinstance(found, str)}
     others = [f"{p} {found[0]:.3g}" if p in ran else f"{p} {found}" for p, found in peers.items()]
     ratio = f"{min(found[0] for found in ran.values()) / ours[0]:.1f}x" if ran else ""
     results = [f"{value:.5g}" for _, value in (ours, *ran.values()) if value is not None]
-    cells = [name, f"{ours[0]:.3g}", ", ".join(others), ratio, f"{goal}x", ", ".join(results)]
+    cells = [name, f"{ours[0]:.3g}", ", ".join(others), ratio, ", ".join(results)]
     print("|", " | ".join(cells), "|", flush=True)
 
 
@@ -139,10 +131,10 @@ def main():
     def is_wanted(name):
         return any(text in name for text in arguments.only)
 
-    print("| job | ours, s | peers, s | faster by | goal | results: ours, theirs |")
-    print("|---|---|---|---|---|---|")
+    print("| job | ours, s | peers, s | faster by | results: ours, theirs |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for name, (job, rows, ours, peers, goal) in JOBS.items():
+        for name, (job, rows, ours, peers) in JOBS.items():
             if not is_wanted(name):
                 continue
             estimand, data = standard(rows, seed=7)
@@ -154,15 +146,15 @@ def main():
                 found = {
                     p: run([python, "-m", "benchmarks.peers.jobs", p, job, path]) for p in peers
                 }
-            show(name, timed(ours(estimand, data)), found, goal)
+            show(name, timed(ours(estimand, data)), found)
         if is_wanted(name := "read a 300-node graph, find a minimal set (its size)"):
             text = random_text(300)[0]
             (path := Path(folder, "graph.txt")).write_text(text)
             ours = timed(lambda: len(cg.identify(cg.Graph(text), adjust="minimal").adjustment))
-            show(name, ours, {"dagitty": run([rscript, HERE / "jobs.R", "graph", path])}, 10)
+            show(name, ours, {"dagitty": run([rscript, HERE / "jobs.R", "graph", path])})
     if is_wanted(name := "import Graph, identify and estimate"):
         ours = import_time(sys.executable, "from causalgraph import Graph, identify, estimate")
-        show(name, ours, {"dowhy": import_time(python, "from dowhy import CausalModel")}, 3)
+        show(name, ours, {"dowhy": import_time(python, "from dowhy import CausalModel")})
 
 
 if __name__ == "__main__":
