@@ -46,19 +46,19 @@ def traffic(folder):
     import cloudpickle
     import dask.dataframe as dd
 
-    passes, plain = [], source.dask_table
+    passes, plain = [], source.dask_stream
 
     def counted(*arguments):
-        table = plain(*arguments)
+        stream = plain(*arguments)
 
         def scan(part):
-            result = table.scan(part)
+            result = stream.sum(part)
             passes.append((len(cloudpickle.dumps(part)), len(pickle.dumps(result))))
             return result
 
-        return replace(table, scan=scan)
+        return replace(stream, sum=scan)
 
-    source.dask_table = counted
+    source.dask_stream = counted
     cg.estimate(ESTIMAND, dd.read_parquet(folder))
     sent, back = zip(*passes, strict=True)
     print(f"\nOn Dask: {len(passes)} passes, after one that counts the rows.")
