@@ -97,7 +97,12 @@ class Block:
 
     def with_column(self, name: str, values: Array) -> Block:
         """The block with one more column, or other values in one."""
-        return replace(self, columns={**self.columns, name: values}, memo={})
+        kept: dict[object, Any] = {("apart from", name): self.apart_from(name)}
+        return replace(self, columns={**self.columns, name: values}, memo=kept)
+
+    def apart_from(self, name: str) -> Block:
+        """The rows for work that never reads this column, and so is remembered when it changes."""
+        return self.remembered(("apart from", name), self.afresh)
 
     def shared_by_clusters(self, columns: Mapping[str, Array]) -> tuple[int, tuple[str, ...]]:
         """The number of clusters, and which of the columns take one value in each."""

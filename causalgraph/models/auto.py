@@ -112,7 +112,9 @@ def _slopes_by_arm(
 
     def values(block: Block) -> Floats:
         contrasts = (block.columns[treatment] == shown[:, None, None]) - 1 / len(arms)
-        return (products(block) * contrasts).reshape(-1, len(block))  # type: ignore[no-any-return]
+        rest = block.apart_from(treatment)
+        scores = rest.remembered(products, lambda: products(rest))
+        return (scores * contrasts).reshape(-1, len(block))  # type: ignore[no-any-return]
 
     names = tuple(f"{name}*{treatment}({pilot.arms[a]})" for a in shown for name in products.names)
     return (Learned(names, values),)
@@ -191,7 +193,7 @@ def _score_terms(score: Fitted, sample: Sample, *, by_arm: bool) -> Learned:
     centre = 0.0 if len(arms) else sample.centres.get(treatment, 0.0)
 
     def values(block: Block) -> Floats:
-        predicted = score.predict(block) - centre
+        predicted = score.predict(block.apart_from(treatment)) - centre
         if not is_by_arm:
             return predicted
         chances = np.vstack([1 - predicted.sum(axis=0), predicted])
