@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from causalgraph.data.table import present
 from causalgraph.errors import DataError, listing
+from causalgraph.io.file import from_arrow
 
 
 def is_query(data: object) -> bool:
@@ -64,4 +65,6 @@ class Query:
 
 
 def _row_hashes(table: pa.Table) -> Any:
-    return pd.util.hash_pandas_object(table.to_pandas(), index=False).to_numpy()
+    rows = pd.RangeIndex(len(table))
+    frame = pd.concat([from_arrow(column, rows) for column in table.columns], axis=1)
+    return pd.util.hash_pandas_object(frame, index=False).to_numpy()

@@ -64,6 +64,8 @@ def from_arrow(cells: pa.Array | pa.ChunkedArray, index: pd.Index[Any]) -> pd.Se
     """An Arrow column as a series, with every digit of its whole numbers."""
     if pa.types.is_decimal(cells.type):
         cells = cells.cast(pa.float64() if cells.type.scale else pa.string())
+    elif pa.types.is_dictionary(kind := cells.type):  # older pyarrow cannot convert unsigned codes
+        cells = cells.cast(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
     exact = {pa.bool_(): pd.BooleanDtype(), pa.int64(): pd.Int64Dtype()} if cells.null_count else {}
     series: pd.Series[Any] = cells.to_pandas(date_as_object=False, types_mapper=exact.get)
     return series.set_axis(index)
