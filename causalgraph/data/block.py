@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -103,6 +104,14 @@ class Block:
     def apart_from(self, name: str) -> Block:
         """The rows for work that never reads this column, and so is remembered when it changes."""
         return self.remembered(("apart from", name), self.afresh)
+
+    def cells(self, names: Sequence[str]) -> Ints:
+        """A code for each combination of the columns' values that occurs, in their order."""
+        cells: Ints = np.zeros(len(self), int)
+        for name in names:
+            codes, distinct = pd.factorize(self.columns[name], sort=True)
+            cells = pd.factorize(cells * len(distinct) + codes, sort=True)[0]
+        return cells
 
     def shared_by_clusters(self, columns: Mapping[str, Array]) -> tuple[int, tuple[str, ...]]:
         """The number of clusters, and which of the columns take one value in each."""

@@ -45,18 +45,18 @@ def choose_plan(sample: Sample, mediators: Sequence[str], covariates: Sequence[s
     smooth = Plan(sample, Auto(), tuple(mediators), tuple(covariates))
     coded = [m for m in mediators if m in sample.levels or _is_code(sample, block, m, counts[m])]
     if coded:
-        joint = _cells(block, coded)
+        joint = block.cells(coded)
         _require_every_arm(sample, block, coded, joint)
         numbers = (name for name in mediators if name not in coded)
         smooth = Plan(_with(sample, _JOINT, joint), Auto(), (_JOINT, *numbers), tuple(covariates))
     if any(count > _MOST_CELL_VALUES and n not in sample.levels for n, count in counts.items()):
         return smooth
-    cells = _cells(block, list(counts))
+    cells = block.cells(list(counts))
     fewest = 1 if len(coded) == len(counts) else _FEWEST_IN_CELL
     if cells.max() >= _MOST_CELLS or _by_arm(sample, block, cells).min() < fewest:
         return smooth
     # The cells already tell the covariates apart, so the outcome's means need nothing else.
-    sample = _with(_with(sample, _JOINT, cells), _GIVEN, _cells(block, covariates))
+    sample = _with(_with(sample, _JOINT, cells), _GIVEN, block.cells(covariates))
     return Plan(sample, Linear(), (_JOINT,), (_GIVEN,) if covariates else (), is_exact=True)
 
 
@@ -64,7 +64,7 @@ def _is_code(sample: Sample, block: Block, mediator: str, count: int) -> bool:
     """Whether a number's few values are levels; not if it is a count that trails off in an arm."""
     if count > _MOST_CODES:
         return False
-    rows = _by_arm(sample, block, _cells(block, [mediator]))
+    rows = _by_arm(sample, block, block.cells([mediator]))
     return count <= 2 or not 0 < rows[rows.min(axis=1) == 0].sum() <= _WARN_OUTSIDE * sample.n
 
 
@@ -138,15 +138,6 @@ def _count(values: Array) -> int:
     """A column's number of distinct values, or some number past those that cells may have."""
     early = len(pd.unique(values[:1000]))
     return early if early > _MOST_CELL_VALUES else len(pd.unique(values))
-
-
-def _cells(block: Block, names: Sequence[str]) -> Ints:
-    """A code for each combination of the columns' values that occurs, in their order."""
-    cells: Ints = np.zeros(len(block), int)
-    for name in names:
-        codes, distinct = pd.factorize(block.columns[name], sort=True)
-        cells = pd.factorize(cells * len(distinct) + codes, sort=True)[0]
-    return cells
 
 
 def _by_arm(sample: Sample, block: Block, cells: Ints) -> Ints:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from causalgraph.data.block import Array, Floats, Ints
 from causalgraph.errors import MethodError, listing
@@ -76,10 +75,7 @@ def dependence(step: Step, first: Sequence[str], second: Sequence[str]) -> Trace
 
 def _cells(step: Step, names: Sequence[str]) -> Ints | None:
     """A code for each combination of the columns' values, if there are few."""
-    block, cells = step.sample.whole("Mediation"), np.zeros(step.size, int)
-    for name in names:
-        codes, distinct = pd.factorize(block.columns[name], sort=True)
-        cells = pd.factorize(cells * len(distinct) + codes, sort=True)[0]
+    cells = step.sample.whole("Mediation").cells(names)
     return cells if 0 < cells.max() < _MOST_CELLS else None
 
 
