@@ -133,14 +133,19 @@ def _weights_in_words(propensity: AnyModel, target: Target) -> str:
     )
 
 
-def largest_weight(sample: Sample, task: Task) -> float:
-    """The cap that lets no row stand for over 1/sqrt(m) of the target, with m rows in an arm.
+def weight_cap(size: float, fewest: int) -> float:
+    """The cap that lets no row stand for over 1/sqrt(fewest) of a target of `size` rows.
 
-    It bounds the variance from a score that extrapolates, and its bias vanishes as m grows
+    It bounds the variance from a score that extrapolates, and its bias vanishes as the rows grow
     (Ionides 2008). The outcome model answers for the weight that is cut.
     """
+    return float(size / np.sqrt(max(fewest, 1)))
+
+
+def largest_weight(sample: Sample, task: Task) -> float:
+    """The `weight_cap` for the task's target, by the rows in its smallest arm."""
     share = 1.0 if task.target.arm is None else sample.shares[task.target.arm]
-    return float(share * sample.n / np.sqrt(max(sample.counts[: task.arms].min(), 1)))
+    return weight_cap(share * sample.n, sample.counts[: task.arms].min())
 
 
 def weighted(

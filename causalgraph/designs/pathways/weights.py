@@ -22,6 +22,7 @@ from causalgraph.diagnostics.positivity import (
     separating_columns,
 )
 from causalgraph.errors import Caveat, MethodError, advised, listing
+from causalgraph.estimators.aipw import weight_cap
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.iterated import Levels, Models, Step, Traceable, TracedFit
 from causalgraph.estimators.method import Request
@@ -57,8 +58,8 @@ def models_of(request: Request, known: Iterable[str], always: Iterable[str]) -> 
 
 
 def largest_weight(models: Models, size: int, followers: int) -> float:
-    """The cap on a weight (Ionides 2008), where a flexible outcome model answers for the rest."""
-    return float(size / np.sqrt(max(followers, 1))) if models.is_orthogonal else np.inf
+    """The cap on a weight, where a flexible outcome model answers for the rest."""
+    return weight_cap(size, followers) if models.is_orthogonal else np.inf
 
 
 def capped(weight: Traced, most: Floats | float) -> Traced:
