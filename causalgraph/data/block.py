@@ -1,10 +1,10 @@
-"""A block of rows as plain arrays: the unit that every sum is taken over."""
+"""A block of rows as plain arrays, and how the results for several blocks add up."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -121,10 +121,10 @@ class Block:
 
     def remembered(self, key: object, compute: Callable[[], T]) -> T:
         """`compute()`, done once for each key. It may depend on `columns` and `row` alone."""
-        value: T = self.memo.pop(key) if key in self.memo else compute()
-        self.memo[key] = value
-        if len(self.memo) > _MEMO_SIZE:
-            del self.memo[next(iter(self.memo))]
+        value: T | None = self.memo.pop(key, None)  # each step is atomic, for threads that share it
+        self.memo[key] = value = compute() if value is None else value
+        for stale in list(self.memo)[:-_MEMO_SIZE]:
+            self.memo.pop(stale, None)
         return value
 
     @staticmethod
@@ -148,3 +148,80 @@ ByRow = Callable[[Block], Floats]  # values with the block's rows along the last
 def ones(count: int) -> Floats:
     """A read-only array of ones that takes no memory."""
     return np.broadcast_to(1.0, count)
+
+
+_LOOSE_VALUES = 1 << 18  # fewer are not worth a merge
+_FEW_ROWS = 3  # BLAS multiplies by so few vectors quicker one by one than as a matrix
+
+
+def total(parts: Iterable[T | None]) -> T | None:
+    """Add the parts: tuples item by item, anything else with `+`. None stands for nothing.
+
+    >>> total([(1, ["a"]), None, (2, ["b"])])
+    (3, ['a', 'b'])
+    """
+    result: T | None = reduce(_add, parts, None)
+    return result
+
+
+def _add(a: Any, b: Any) -> Any:
+    if a is None or b is None:
+        return b if a is None else a
+    return tuple(map(_add, a, b)) if isinstance(a, tuple) else a + b
+
+
+def sums_by(codes: Ints, values: Floats, count: int) -> Floats:
+    """For each row of `values`, its sum within each of `count` codes."""
+    sums = [np.bincount(codes, row, count) for row in values]
+    return np.array(sums, float) if sums else np.empty((0, count or int(codes.max(initial=-1)) + 1))
+
+
+def products(left: Floats, right: Floats) -> Floats:
+    """`left @ right.T`, for arrays with data rows along their last axis."""
+    return (right @ left[..., None])[..., 0] if len(left) <= _FEW_ROWS else left @ right.T
+
+
+def combinations_of(coef: Floats, values: Floats) -> Floats:
+    """`coef @ values`, for values with data rows along their last axis."""
+    return (coef[:, None] @ values)[:, 0] if len(coef) <= _FEW_ROWS else coef @ values
+
+
+class Keyed:
+    """Sums by an open-ended whole-number key, such as a cluster or a cell.
+
+    >>> one = Keyed(np.array([7, 3, 7]), np.array([[1.0, 2.0, 3.0]]))
+    >>> (one + one).sums()
+    (array([3, 7]), array([[4., 8.]]))
+    """
+
+    def __init__(self, keys: Ints, values: Floats) -> None:
+        self._parts = [(keys, values)]
+
+    def __add__(self, other: Keyed) -> Keyed:
+        both = object.__new__(Keyed)
+        both._parts = self._parts + other._parts
+        # Merging only when the keys have doubled keeps the whole reduction linear.
+        sizes = [values.size for _, values in both._parts]
+        if sum(sizes) > max(2 * sizes[0], _LOOSE_VALUES):
+            both._merge()
+        return both
+
+    def sums(self) -> tuple[Ints, Floats]:
+        """The keys in order, and a column of sums for each."""
+        self._merge(sort=True)
+        return self._parts[0]
+
+    def _merge(self, sort: bool = False) -> None:
+        keys, values = (np.concatenate(part, axis=-1) for part in zip(*self._parts, strict=True))
+        codes, distinct = pd.factorize(keys, sort=sort)
+        self._parts = [(distinct, sums_by(codes, values, len(distinct)))]
+
+
+class Largest:
+    """A part that adds up to the largest value, item by item."""
+
+    def __init__(self, value: Floats) -> None:
+        self.value = value
+
+    def __add__(self, other: Largest) -> Largest:
+        return Largest(np.maximum(self.value, other.value))

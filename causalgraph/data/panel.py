@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from causalgraph.data.sample import Sample
 from causalgraph.data.schema import Cells, Tally, in_order, refuse_gaps
 from causalgraph.data.source import Source
 from causalgraph.errors import DataError, listing
+from causalgraph.parallel import cached_property
 
 NEVER = 2**31 - 1  # the start of a unit that is never seen treated
 _SPARSEST = 20  # unit-periods for each row, past which the units share no calendar

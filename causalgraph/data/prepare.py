@@ -21,8 +21,7 @@ from causalgraph.data.questions import (
     about_labels,
     refuse_open,
 )
-from causalgraph.data.rows import Held, Streamed
-from causalgraph.data.sample import Sample
+from causalgraph.data.sample import Held, Sample, Streamed
 from causalgraph.data.schema import (
     MOST_LEVELS,
     Reader,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from math import isqrt
 from numbers import Number, Real
 from typing import Any
@@ -16,6 +15,7 @@ from causalgraph.data.block import Array, Floats, Ints, Mask
 from causalgraph.data.table import Table
 from causalgraph.errors import DataError, listing
 from causalgraph.io.cells import native
+from causalgraph.parallel import cached_property
 
 MOST_LEVELS = 2000
 _EXTREMES = 16

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,6 +23,7 @@ from causalgraph.io.file import DataFileError, File, Stored, from_arrow, reading
 from causalgraph.io.formats import read_columns
 from causalgraph.io.layout import Wanted
 from causalgraph.io.parquet import is_parquet, parquet_files
+from causalgraph.parallel import cached_property
 
 Names = Sequence[str]
 

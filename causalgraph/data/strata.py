@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Ints
+from causalgraph.data.block import Ints, Keyed
 from causalgraph.data.schema import Cells, complete_rows
-from causalgraph.data.sums import Keyed
 from causalgraph.data.table import Table
 from causalgraph.errors import DataError, listing
 

@@ -12,8 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from causalgraph.data.block import Ints
-from causalgraph.data.sums import total
+from causalgraph.data.block import Ints, total
 from causalgraph.data.table import Scan
 from causalgraph.display.progress import progress
 from causalgraph.errors import DataError

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -14,6 +13,7 @@ from causalgraph.data.schema import Tally, require_numbers
 from causalgraph.errors import DataError, listing, suggestion
 from causalgraph.io.cells import ColumnInfo
 from causalgraph.io.text import binary_words
+from causalgraph.parallel import cached_property
 
 MOST_ARMS = 30
 MOST_NUMBERED_ARMS = 8  # a number column with more values than this is a dose

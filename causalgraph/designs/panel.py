@@ -12,8 +12,7 @@ from causalgraph.data.panel import PanelData, read_panel
 from causalgraph.display import plots
 from causalgraph.errors import Caveat, MethodError
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.fit import SolvedFit
-from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.method import Method, Request, SolvedFit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,11 +10,10 @@ import pandas as pd
 
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.targets import in_arm
+from causalgraph.diagnostics.chances import in_arm
 from causalgraph.display.tables import BalanceTable
 from causalgraph.errors import MethodError
-from causalgraph.models.basis import Basis
-from causalgraph.models.terms import Term, as_names, read_terms
+from causalgraph.models.basis import Basis, Term, as_names, read_terms
 
 _CAPTION = (
     "An SMD is the treated mean less the control mean, over the root of the mean of the two "

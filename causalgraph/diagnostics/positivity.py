@@ -12,11 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, Largest, sums_by
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import Largest, sums_by
-from causalgraph.diagnostics.calibration import recalibrated
-from causalgraph.diagnostics.targets import TARGETS, Target, chances, in_arm
+from causalgraph.diagnostics.chances import TARGETS, Target, chances, in_arm, recalibrated
 from causalgraph.display import plots
 from causalgraph.display.text import Printable
 from causalgraph.errors import Caveat, OverlapError, advised, listing

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,21 +12,18 @@ import pandas as pd
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.targets import TARGETS, Target
+from causalgraph.diagnostics.chances import TARGETS, Target
+from causalgraph.diagnostics.positivity import REFUSE_ABOVE
 from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.fit import Fit, whose_rows
-from causalgraph.estimators.method import Method, Request
-from causalgraph.estimators.missing import weigh_observed
-from causalgraph.estimators.options import Options
-from causalgraph.estimators.scores import Task, require_trim
+from causalgraph.estimators.method import Fit, Method, Options, Request, whose_rows
+from causalgraph.estimators.scores import Task, gauge_for, require_trim
 from causalgraph.inference.covariance import Covariance, sandwich
-from causalgraph.inference.estimates import Estimates
-from causalgraph.inference.stacking import FirstStage, Parts, stacked
-from causalgraph.models.fitted import Rows
-from causalgraph.models.fitting import AnyModel, is_flexible, require_model
-from causalgraph.models.model import Model
-from causalgraph.models.terms import read_terms
+from causalgraph.inference.estimates import Estimates, FirstStage, Parts, stacked
+from causalgraph.models.basis import read_terms
+from causalgraph.models.fitted import Logistic, Response, Rows
+from causalgraph.models.model import AnyModel, Model, fit_models, is_flexible, require_model
+from causalgraph.parallel import cached_property
 
 # A textbook method gives the numbers of other tools, while its arms are large enough for them.
 NORMAL_ROWS = 50  # effective rows for a normal interval; with fewer it is Student's
@@ -293,3 +289,41 @@ def _unmodelled(method: AdjustingMethod, sample: Sample) -> tuple[str, ...]:
     absent = [name for name in sample.covariates if name not in used]
     note = f"No given term holds {listing(absent)}, which the graph says must be adjusted for."
     return (note,) if absent else ()
+
+
+_LEAST_CHANCE = 0.01
+
+
+def weigh_observed(sample: Sample, model: AnyModel, seed: int) -> tuple[Sample, FirstStage]:
+    """The sample with `r` as one over the chance that the outcome is recorded, and that model.
+
+    It has the terms of the propensity `model`, if there is one, and the treatment.
+    """
+    if not sample.arms or model is None or isinstance(model, str):
+        model = gauge_for(model)  # a dose's model predicts a number, so only its terms carry over
+    model = model.including(sample.treatment) if isinstance(model, Model) else model
+    wider = sample.with_treatment()
+    response = Response(
+        "whether the outcome is recorded", Logistic(), lambda block: 1.0 * (block.r > 0)
+    )
+    (fit,) = fit_models(model, wider, [response], "propensity", seed=seed)
+
+    def chance(block: Block) -> Floats:
+        return np.maximum(fit.predict(block)[0], 1e-9)  # type: ignore[no-any-return]
+
+    def derivative(block: Block, parts: Parts) -> Floats:
+        return -parts.residual[:, None] / chance(block)
+
+    def lacking(block: Block) -> tuple[Any, Any]:
+        is_low = chance(block) < _LEAST_CHANCE
+        return is_low.sum(), np.count_nonzero((chance(block) <= 1e-9) & (block.r > 0))
+
+    unsupported, impossible = wider.sum(lacking)
+    if impossible or unsupported > REFUSE_ABOVE * sample.n:
+        raise DataError(
+            f"The outcome {sample.outcome!r} is almost never recorded for rows like "
+            f"{unsupported / sample.n:.0%} of the data, so no weights can make up for them. "
+            "Leave such rows out, or pass missing='drop', and report the narrower population."
+        )
+    weighed = wider.map(lambda block: block.changed(r=(block.r > 0) / chance(block)))
+    return replace(weighed, covariates=sample.covariates), FirstStage(fit, derivative)

@@ -16,19 +16,17 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.targets import TARGETS, Target, in_arm
+from causalgraph.diagnostics.chances import TARGETS, Target, in_arm
 from causalgraph.errors import MethodError, require_whole
 from causalgraph.estimators.adjustment import PLANNED, AdjustedFit, AdjustingMethod
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Scored, Task, Trim, inverse_weights, score_stage, scored
-from causalgraph.inference.stacking import FirstStage, Parts
+from causalgraph.inference.estimates import FirstStage, Parts
 from causalgraph.models import Auto
-from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Fitted, HeldAt, Response, Rows
-from causalgraph.models.fitting import AnyModel, fit_models, in_words, is_flexible
+from causalgraph.models.basis import holds_treatment
+from causalgraph.models.fitted import Family, Fitted, HeldAt, Logistic, Response, Rows
 from causalgraph.models.glm import Glm
-from causalgraph.models.model import Frozen, Model
-from causalgraph.models.terms import holds_treatment
+from causalgraph.models.model import AnyModel, Frozen, Model, fit_models, in_words, is_flexible
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,23 +12,23 @@ import pandas as pd
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.balance import balance
-from causalgraph.diagnostics.outliers import far_values
+from causalgraph.diagnostics.chances import in_arm
 from causalgraph.diagnostics.positivity import Overlap, Support, overlap, support_of
-from causalgraph.diagnostics.targets import in_arm
 from causalgraph.display.tables import BalanceTable
 from causalgraph.display.text import number
-from causalgraph.errors import Caveat, MethodError, advised
+from causalgraph.errors import Caveat, Message, MethodError, advised
 from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit
 from causalgraph.estimators.descriptive import for_few_events
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options
 from causalgraph.estimators.propensity import Propensity
 from causalgraph.estimators.scores import Scored, fit_score
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import Interval, wald
+from causalgraph.models.basis import holds_treatment, read_terms
 from causalgraph.models.fitted import Fitted
 from causalgraph.models.model import Model
-from causalgraph.models.terms import holds_treatment, read_terms
+from causalgraph.parallel import cached_property
 
 # In standard errors. A bias of a half leaves a 95% interval covering 92% (Cochran 1977).
 _HARMLESS_BIAS, _GROSS_BIAS = 0.5, 2
@@ -267,3 +266,36 @@ def _require_events(sample: Sample, scale: str) -> None:
                 f"scale={scale!r} has no meaning here: no row with {sample.treatment} = "
                 f"{sample.arms[arm]} has {sample.outcome} = {outcome}. Use scale='difference'."
             )
+
+
+_SUSPICIOUS = 3  # times the error of plain means
+
+
+def far_values(sample: Sample, error: float) -> tuple[Caveat, ...]:
+    """A caveat for each row that holds most of a column's variance, if `error` is oddly large."""
+    names = [name for name in sample.covariates if name not in sample.levels]
+    plain = np.sqrt(sample.outcome_variance * (1 / sample.counts[:2]).sum())
+    if not names or error < _SUSPICIOUS * plain:
+        return ()
+    centres = np.array([sample.centres[name] for name in names])[:, None]
+
+    def squares(block: Block) -> Floats:
+        return (np.array([block.columns[name] for name in names]) - centres) ** 2  # type: ignore[no-any-return]
+
+    most = 0.5 * sample.sum(lambda block: squares(block).sum(axis=1, keepdims=True))
+
+    def far(block: Block) -> list[tuple[str, float, int]]:
+        found = np.argwhere(squares(block) > most)
+        return [(names[i], block.columns[names[i]][at], block.row[at]) for i, at in found]
+
+    return tuple(
+        Caveat(
+            Message(
+                f"Row {row + 1 if sample.index is None else sample.index[row]} has {name} = "
+                f"{value:g}, far from all others, and the interval is wide. Correct it if it is a "
+                "code or a slip.",
+                f"One value of {sample.label(name)} is far out, and the interval is wide.",
+            )
+        )
+        for name, value, row in sample.sum(far)
+    )

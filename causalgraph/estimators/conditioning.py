@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Ints, Mask
+from causalgraph.data.block import Array, Block, Floats, Ints, Keyed, Mask
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import Keyed
+from causalgraph.diagnostics.chances import in_arm
 from causalgraph.diagnostics.positivity import separating_columns
-from causalgraph.diagnostics.targets import in_arm
 from causalgraph.errors import MethodError, OverlapError, listing, require_whole, suggestion
 from causalgraph.estimators.adjustment import AdjustingMethod
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task
-from causalgraph.inference.stacking import Parts
+from causalgraph.inference.estimates import Parts
 from causalgraph.models import Auto
 from causalgraph.models.fitted import Given
 from causalgraph.values import FrozenDict

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, sums_by
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import sums_by
-from causalgraph.diagnostics.targets import in_arm
+from causalgraph.diagnostics.chances import in_arm
 from causalgraph.display.tables import Captioned
 from causalgraph.display.text import decimals, fixed
-from causalgraph.estimators.fit import Fit
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Fit, Options
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval, newcombe, quantile, wald, wilson
+from causalgraph.parallel import cached_property
 
 MOST_LEVELS = 30  # a category with more is only counted, since its levels may name people
 

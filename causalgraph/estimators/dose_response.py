@@ -14,8 +14,8 @@ import pandas as pd
 from causalgraph.data.block import ByRow
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.balance import standardised_gaps
+from causalgraph.diagnostics.chances import TARGETS, in_arm
 from causalgraph.diagnostics.positivity import Overlap, level_overlap
-from causalgraph.diagnostics.targets import TARGETS, in_arm
 from causalgraph.display.plots import curve
 from causalgraph.display.tables import BalanceTable
 from causalgraph.display.text import Printable
@@ -37,9 +37,8 @@ from causalgraph.estimators.effect import remarks
 from causalgraph.estimators.estimate import judge_positivity
 from causalgraph.estimators.flow import not_eligible, require_baseline
 from causalgraph.estimators.imputation import completed, offering_imputation
-from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.method import Method, Missing, Options, Request, as_doses
 from causalgraph.estimators.methods import MethodName, method_for
-from causalgraph.estimators.options import Missing, Options, as_doses
 from causalgraph.estimators.scores import Task
 from causalgraph.estimators.subgroups import among_eligible
 from causalgraph.identification import Estimand

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -23,11 +22,11 @@ from causalgraph.errors import (
     require_choice,
 )
 from causalgraph.estimators.descriptive import CrudeFit, arms_table, table_one
-from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.flow import blanks_of, flow_of, not_eligible
-from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.method import Fit, Method, Request
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import Interval, wald
+from causalgraph.parallel import cached_property
 from causalgraph.values import FrozenDict, Result, plain
 
 if TYPE_CHECKING:

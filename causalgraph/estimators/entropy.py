@@ -9,19 +9,17 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.chances import in_arm
 from causalgraph.diagnostics.positivity import separating_columns
-from causalgraph.diagnostics.targets import in_arm
 from causalgraph.errors import OverlapError, listing
 from causalgraph.estimators.adjustment import NORMAL_ROWS, AdjustingMethod
 from causalgraph.estimators.aipw import aipw, outcome_in_arm, with_outcome_models
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task
 from causalgraph.models import Auto, Logit
-from causalgraph.models.basis import Basis
-from causalgraph.models.families import Family, Tilt
-from causalgraph.models.fitted import Response
+from causalgraph.models.basis import Basis, as_names, read_terms
+from causalgraph.models.fitted import Family, Response, Tilt
 from causalgraph.models.glm import Glm, NotConverged, fit_glms
-from causalgraph.models.terms import as_names, read_terms
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,19 @@ from causalgraph.errors import (
     warn_of,
 )
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.fit import Fit
 from causalgraph.estimators.flow import require_baseline
 from causalgraph.estimators.imputation import completed, offering_imputation, reusable
-from causalgraph.estimators.method import Analysis, Method, Request
+from causalgraph.estimators.method import (
+    Analysis,
+    Fit,
+    Method,
+    Missing,
+    Options,
+    Request,
+    Scale,
+    TargetName,
+)
 from causalgraph.estimators.methods import MethodName, analysis_for, method_for
-from causalgraph.estimators.options import Missing, Options, Scale, TargetName
 from causalgraph.estimators.pooling import pooled
 from causalgraph.estimators.subgroups import Grouping, among_eligible
 from causalgraph.identification import Question

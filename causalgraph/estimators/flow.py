@@ -9,9 +9,7 @@ import pandas as pd
 from causalgraph.data.schema import Tally, survey
 from causalgraph.data.source import criteria_of
 from causalgraph.errors import MethodError
-from causalgraph.estimators.fit import Fit
-from causalgraph.estimators.method import Request
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Fit, Options, Request
 from causalgraph.identification import Estimand, adjustment_problem
 
 

@@ -14,8 +14,7 @@ from causalgraph.data.block import Floats, Ints
 from causalgraph.data.schema import Cells, in_order
 from causalgraph.data.source import Completed
 from causalgraph.errors import DataError, MethodError, listing
-from causalgraph.estimators.fit import Fit
-from causalgraph.estimators.method import Request
+from causalgraph.estimators.method import Fit, Request
 from causalgraph.identification import Estimand
 from causalgraph.models.chained import MOST_CATEGORIES, Outcome, Variable, imputations
 from causalgraph.models.model import Model

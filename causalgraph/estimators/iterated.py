@@ -10,27 +10,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import reduce
 from operator import add
 
 import numpy as np
 
 from causalgraph.data.block import Array, Block, Floats, Mask, Roles
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.calibration import calibration_caveats, recalibrated
-from causalgraph.diagnostics.targets import chances
+from causalgraph.diagnostics.chances import calibration_caveats, chances, recalibrated
 from causalgraph.errors import MethodError, listing
-from causalgraph.estimators.fit import Fit
+from causalgraph.estimators.method import Fit
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.traced import Traced
 from causalgraph.models import Auto, Linear, Logit
-from causalgraph.models.families import Family, Logistic, classes
-from causalgraph.models.fitted import Fitted, Given, Response, Summary
-from causalgraph.models.fitting import AnyModel, fit_models, is_flexible
+from causalgraph.models.basis import read_terms
+from causalgraph.models.fitted import Family, Fitted, Given, Logistic, Response, Summary, classes
 from causalgraph.models.glm import Glm
 from causalgraph.models.learners import gives_chances
-from causalgraph.models.model import Model, Plain
-from causalgraph.models.terms import read_terms
+from causalgraph.models.model import AnyModel, Model, Plain, fit_models, is_flexible
+from causalgraph.parallel import cached_property
 from causalgraph.values import FrozenDict
 
 Columns = Mapping[str, Array]

@@ -19,22 +19,19 @@ import numpy as np
 from causalgraph.data.block import Block, ByRow, Floats, Mask
 from causalgraph.data.sample import Sample
 from causalgraph.data.strata import SCRAMBLE
-from causalgraph.diagnostics.calibration import treatment_response
+from causalgraph.diagnostics.chances import treatment_response
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, DataError, OverlapError, advised, listing
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options
 from causalgraph.inference.covariance import Covariance, cluster_ways, sandwich
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval, wald
 from causalgraph.models import Linear, Logit, Spline
-from causalgraph.models.basis import Basis
-from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Fitted, Given, Response, Summary, summarise
-from causalgraph.models.fitting import AnyModel, fit_models, is_flexible
+from causalgraph.models.basis import Basis, Term, read_terms
+from causalgraph.models.fitted import Family, Fitted, Given, Logistic, Response, Summary, summarise
 from causalgraph.models.fixed_effects import ByLevel, FixedEffects, crossings
-from causalgraph.models.model import Frozen, Model, Plain
-from causalgraph.models.terms import Term, read_terms
+from causalgraph.models.model import AnyModel, Frozen, Model, Plain, fit_models, is_flexible
 
 Columns = Mapping[str, ByRow]  # by the names that messages use
 

@@ -15,13 +15,16 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.chances import Target
 from causalgraph.diagnostics.positivity import Support
-from causalgraph.diagnostics.targets import Target
 from causalgraph.errors import Caveat, DataError, MethodError, advised, listing
-from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit, AdjustingMethod
-from causalgraph.estimators.method import Request
-from causalgraph.estimators.missing import weigh_observed
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.adjustment import (
+    AdjustedEffect,
+    AdjustedFit,
+    AdjustingMethod,
+    weigh_observed,
+)
+from causalgraph.estimators.method import Options, Request
 from causalgraph.estimators.partialling import (
     Decided,
     Nuisance,
@@ -37,11 +40,10 @@ from causalgraph.estimators.partialling import (
 )
 from causalgraph.estimators.scores import Task
 from causalgraph.inference.covariance import Covariance
-from causalgraph.inference.estimates import Estimates
+from causalgraph.inference.estimates import Estimates, FirstStage, Parts
 from causalgraph.inference.intervals import Interval, wald
-from causalgraph.inference.stacking import FirstStage, Parts
 from causalgraph.models import Auto, Logit
-from causalgraph.models.fitting import AnyModel, in_words, is_flexible, require_model
+from causalgraph.models.model import AnyModel, in_words, is_flexible, require_model
 
 WEIGHTED = Target("weighted", ())
 _TREATMENT, _OUTCOME = "the treatment", "the outcome"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,18 @@ from causalgraph.data.block import Floats
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import criteria_of
-from causalgraph.diagnostics.calibration import calibration, calibration_caveats
+from causalgraph.diagnostics.chances import (
+    TARGETS,
+    calibration,
+    calibration_caveats,
+    chances,
+    in_arm,
+)
 from causalgraph.diagnostics.positivity import support_of, unsupported_share
-from causalgraph.diagnostics.targets import TARGETS, chances, in_arm
 from causalgraph.display.text import Printable, number
 from causalgraph.errors import MethodError, warn_of
 from causalgraph.estimators.flow import require_baseline
-from causalgraph.estimators.options import Missing, Options
+from causalgraph.estimators.method import Missing, Options
 from causalgraph.estimators.scores import Task, fit_score
 from causalgraph.identification import Estimand
 from causalgraph.inference.covariance import sandwich
@@ -29,9 +33,9 @@ from causalgraph.inference.intervals import quantile, two_sided
 from causalgraph.models import Logit
 from causalgraph.models.coefficients import readable
 from causalgraph.models.fitted import Fitted
-from causalgraph.models.fitting import AnyModel, require_model
 from causalgraph.models.glm import Glm
-from causalgraph.models.model import Model
+from causalgraph.models.model import AnyModel, Model, require_model
+from causalgraph.parallel import cached_property
 from causalgraph.values import Result
 
 

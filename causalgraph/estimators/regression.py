@@ -15,12 +15,10 @@ from causalgraph.estimators.aipw import aipw, fit_outcomes, has_treatment_term, 
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task, gauge_for, scored
 from causalgraph.models import Auto, Logit
-from causalgraph.models.families import Family
-from causalgraph.models.fitted import Fitted, HeldAt
-from causalgraph.models.fitting import AnyModel, in_words
+from causalgraph.models.basis import holds_treatment
+from causalgraph.models.fitted import Family, Fitted, HeldAt
 from causalgraph.models.glm import Glm, fit_glms
-from causalgraph.models.model import Model
-from causalgraph.models.terms import holds_treatment
+from causalgraph.models.model import AnyModel, Model, in_words
 
 
 @dataclass(frozen=True)

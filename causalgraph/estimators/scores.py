@@ -10,19 +10,20 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats, Mask
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.calibration import (
+from causalgraph.diagnostics.chances import (
+    Target,
     calibration_caveats,
+    chances,
+    in_arm,
     recalibrated,
     treatment_response,
 )
 from causalgraph.diagnostics.positivity import support_of
-from causalgraph.diagnostics.targets import Target, chances, in_arm
 from causalgraph.errors import Caveat, DataError, Message, MethodError, OverlapError
-from causalgraph.inference.stacking import FirstStage, Parts
+from causalgraph.inference.estimates import FirstStage, Parts
 from causalgraph.models import Auto, Logit
 from causalgraph.models.fitted import Fitted, Given
-from causalgraph.models.fitting import AnyModel, fit_models
-from causalgraph.models.model import Model, Plain
+from causalgraph.models.model import AnyModel, Model, Plain, fit_models
 
 Trim = float | Literal["optimal"] | None
 _NO_CHANCE = 1e-9

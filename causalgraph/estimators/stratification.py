@@ -13,23 +13,20 @@ from typing import ClassVar, Literal
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, Floats, Ints, Mask
+from causalgraph.data.block import Block, Floats, Ints, Mask, sums_by
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import sums_by
-from causalgraph.diagnostics.targets import Target, chances
+from causalgraph.diagnostics.chances import Target, chances
 from causalgraph.display.tables import Captioned
 from causalgraph.errors import Caveat, MethodError, listing, require_choice, require_whole
 from causalgraph.estimators.adjustment import AdjustingMethod
 from causalgraph.estimators.aipw import with_outcome_models
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task, Trim, no_overlap, score_stage, scored
-from causalgraph.inference.stacking import Parts
+from causalgraph.inference.estimates import Parts
 from causalgraph.models import Auto
-from causalgraph.models.basis import Basis
-from causalgraph.models.design import whitener
+from causalgraph.models.basis import Basis, features_of, whitener
 from causalgraph.models.fitted import Fitted
-from causalgraph.models.fitting import AnyModel, in_words
-from causalgraph.models.terms import features_of
+from causalgraph.models.model import AnyModel, in_words
 
 _MOST_LEVELS_WITHIN = 60
 _FINE_STRATA_ROWS = 1500  # from here on, "auto" strata leave no bias that matters

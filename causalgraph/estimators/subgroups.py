@@ -14,8 +14,7 @@ from causalgraph.data.schema import Cells, refuse_gaps, survey
 from causalgraph.data.source import Subgroup, criteria_of
 from causalgraph.errors import CausalGraphError, Caveat, DataError, advised
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.fit import Fit
-from causalgraph.estimators.method import Request
+from causalgraph.estimators.method import Fit, Request
 from causalgraph.estimators.methods import analysis_for
 from causalgraph.inference.intervals import WALD, equality_p_value, quantile
 from causalgraph.values import FrozenDict

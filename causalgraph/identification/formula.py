@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 from causalgraph.graph.d_separation import d_connected
 from causalgraph.graph.dag import Dag
+from causalgraph.parallel import cached_property
 
 _LONGEST_INLINE = 40  # probabilities in a sum; a longer one is named, and spelt out only once
 

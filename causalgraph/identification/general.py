@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from causalgraph.errors import listing
@@ -13,6 +12,7 @@ from causalgraph.identification.districts import Descent, Projection
 from causalgraph.identification.estimand import Pathway
 from causalgraph.identification.formula import Algebra, Formula, free_in, product, spelled
 from causalgraph.identification.question import NO_INTERFERENCE
+from causalgraph.parallel import cached_property
 
 _MOST_PRUNED = 300  # nodes; trying the graph without each one takes quadratic time
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Set
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, ClassVar
 
 from causalgraph.errors import GraphError, MethodError, NotIdentifiable, listing
@@ -15,6 +14,7 @@ from causalgraph.graph.dag import UNNAMED, Dag
 from causalgraph.identification.estimand import still_open
 from causalgraph.identification.question import NO_INTERFERENCE, Question, only_selected
 from causalgraph.identification.sequential import FEEDBACK, FOLLOWABLE, under_plan
+from causalgraph.parallel import cached_property
 
 _LAGGED = re.compile(r"(.+?)\s*\[\s*[-\u2212]\s*(\d{1,2})\s*\]")
 

@@ -15,10 +15,19 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, ByRow, Floats, Ints
+from causalgraph.data.block import (
+    Array,
+    Block,
+    ByRow,
+    Floats,
+    Ints,
+    Keyed,
+    Largest,
+    products,
+    sums_by,
+)
 from causalgraph.data.sample import Sample
 from causalgraph.data.strata import SCRAMBLE, STRATUM, SamplingDesign
-from causalgraph.data.sums import Keyed, Largest, products, sums_by
 from causalgraph.errors import DataError
 from causalgraph.inference.estimates import Estimates
 

@@ -13,8 +13,7 @@ from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.models.basis import Basis, Learned
 from causalgraph.models.factors import Products, Variable, calendar_of, gaps_of, variables_of
-from causalgraph.models.families import Family, Logistic, classes
-from causalgraph.models.fitted import Fitted, Response, Rows
+from causalgraph.models.fitted import Family, Fitted, Logistic, Response, Rows, classes
 from causalgraph.models.glm import PSEUDO_ROWS, REFIT_TOLERANCE, Glm, fit_glms
 from causalgraph.models.model import Frozen, Model
 from causalgraph.models.search import Selection, one_against_rest, search

@@ -1,21 +1,105 @@
-"""A basis: the recipe that turns any block into a design matrix."""
+"""From terms as users write them, which are never evaluated, to a block's design matrix."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import product
+from itertools import combinations, groupby, product
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats, Ints
+from causalgraph.data.block import Block, Floats, Ints, combinations_of, products, sums_by
 from causalgraph.data.sample import Sample
-from causalgraph.errors import MethodError
-from causalgraph.models.design import Design
-from causalgraph.models.terms import NUMBER, Feature, Term, feature_name, features_of
+from causalgraph.errors import MethodError, listing, suggestion
+from causalgraph.parallel import cached_property
+
+Term = tuple[str, ...]  # the columns that are multiplied, sorted
+Factor = tuple[str, int]  # a column, and the code of one of its levels or NUMBER
+Feature = tuple[Factor, ...]  # one column of a design matrix
+
+NUMBER = -1
+MOST_POWER = 6
+_POWER = re.compile(r"(.+?)\s*\^\s*([0-9]{1,9})")
+
+
+def as_names(value: Iterable[str] | str, option: str) -> tuple[str, ...]:
+    """An option that lists names, as a tuple. One name alone stands for a list of it."""
+    names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not all(isinstance(name, str) for name in names):
+        raise MethodError(f"{option} must be a list of names, such as ['age'], not {value!r}.")
+    return names
+
+
+def read_terms(texts: Sequence[str] | None, covariates: Sequence[str]) -> tuple[Term, ...]:
+    """The terms that the texts spell; each covariate once if there are none.
+
+    >>> read_terms(["age", "sex * age", "age:sex", "age^2"], ["age", "sex"])
+    (('age',), ('age', 'sex'), ('age', 'age'))
+    """
+    if texts is None:
+        return tuple((name,) for name in covariates)
+    terms = [tuple(sorted(factors_of(text, covariates))) for text in texts]
+    for text, term in zip(texts, terms, strict=True):
+        for name in term:
+            if name not in covariates:
+                raise MethodError(
+                    f"The term {text!r} has a part that is not in the adjustment set "
+                    f"({listing(covariates, 12) or 'it is empty'}).{suggestion(name, covariates)} "
+                    "A term is one of those columns, a power such as 'age^2', or a product such as "
+                    "'age:sex'. Only a model of the outcome may hold the treatment."
+                )
+    return tuple(dict.fromkeys(terms))
+
+
+def factors_of(text: str, columns: Sequence[str]) -> list[str]:
+    """The names that a term multiplies. A column's own name is never taken apart.
+
+    >>> factors_of("I(age**2):dose", ["age"])
+    ['age', 'age', 'dose']
+    """
+    if text in columns or (text := text.strip()) in columns:
+        return [text]
+    if is_wrapped := re.fullmatch(r"I\(([^()]*)\)", text):
+        text = is_wrapped[1]
+    text = text.replace("**", "^")
+    for sign in "*:":
+        if len(parts := re.split(rf"[{sign}](?![^(]*\))", text)) > 1:
+            return [name for part in parts for name in factors_of(part, columns)]
+    if not (power := _POWER.fullmatch(text)):
+        return [text]
+    if not 1 <= int(power[2]) <= MOST_POWER:
+        raise MethodError(
+            f"The power in {text!r} must be from 1 to {MOST_POWER}. For more bends, use Spline."
+        )
+    return [power[1]] * int(power[2])
+
+
+def holds_treatment(text: str, sample: Sample) -> bool:
+    """Whether a term is the treatment, or a product with it."""
+    return sample.treatment in factors_of(text, (*sample.covariates, sample.treatment))
+
+
+def features_of(term: Term, sample: Sample) -> list[Feature]:
+    """A term's features: one for each combination of the levels of its category columns."""
+    choices: list[list[Feature]] = [
+        [((name, code),) for code in range(len(sample.levels[name]))]
+        if name in sample.levels
+        else [((name, NUMBER),) * len(list(repeats))]
+        for name, repeats in groupby(term)
+    ]
+    return [sum(parts, ()) for parts in product(*choices)]
+
+
+def feature_name(feature: Feature, sample: Sample) -> str:
+    """A feature as a table shows it, such as `age*race[black]`."""
+    return "*".join(
+        sample.label(name) + ("" if code == NUMBER else f"[{sample.levels[name][code]}]")
+        for name, code in feature
+    )
+
 
 MOST_FEATURES = 3000
 MOST_DENSE_LEVELS = 32  # above this, sums by code are quicker than indicators
@@ -234,3 +318,100 @@ def _parts(feature: Feature) -> Iterator[tuple[Feature, Feature]]:
             tuple(factor for factor, keep in zip(feature, keeps, strict=True) if keep),
             tuple(factor for factor, keep in zip(feature, keeps, strict=True) if not keep),
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """Features by rows. A category with many levels is kept as codes, not as indicators."""
+
+    dense: Floats  # its first row is the intercept
+    wide: tuple[tuple[slice, Ints], ...] = ()  # each category's place among the features
+
+    @property
+    def width(self) -> int:
+        """The number of features."""
+        return int(self.wide[-1][0].stop) if self.wide else len(self.dense)
+
+    def take(self, rows: Ints) -> Design:
+        """The design of some rows."""
+        wide = tuple((place, codes[rows]) for place, codes in self.wide)
+        return Design(self.dense.take(rows, axis=1), wide)
+
+    def powered(self, power: int) -> Design:
+        """The design with each feature's size raised to a power."""
+        return Design(np.abs(self.dense) ** power, self.wide)
+
+    def times(self, coef: Floats) -> Floats:
+        """For each row of coefficients, every data row's linear predictor."""
+        result = combinations_of(coef[:, : len(self.dense)], self.dense)
+        for place, codes in self.wide:
+            result += coef[:, place][:, codes]
+        return result
+
+    def sums(self, values: Floats) -> Floats:
+        """For each row of `values`, its sum of products with every feature."""
+        dense = products(values, self.dense)
+        if not self.wide:
+            return dense
+        return np.hstack([dense, *(sums_by(c, values, p.stop - p.start) for p, c in self.wide)])
+
+    def gram(self, weight: Floats) -> Floats:
+        """The weighted sums of products of all pairs of features. No weight may be negative."""
+        root = np.sqrt(weight)
+        scaled = self.dense * root
+        top = scaled @ scaled.T  # numpy sees the symmetry, and does half the work
+        if not self.wide:
+            return top
+        scaled *= root
+        top = np.hstack([top, *(sums_by(c, scaled, p.stop - p.start) for p, c in self.wide)])
+        gram = np.zeros((self.width, self.width))
+        gram[: len(top)], gram[:, : len(top)] = top, top.T
+        for place, _ in self.wide:
+            np.fill_diagonal(gram[place, place], top[0, place])
+        for (first, a), (second, b) in combinations(self.wide, 2):
+            np.add.at(gram[first, second], (a, b), weight)
+            gram[second, first] = gram[first, second].T
+        return gram
+
+    def quadratic(self, matrix: Floats) -> Floats:
+        """x' matrix x for every data row x, with a symmetric matrix."""
+        count = len(self.dense)
+        result: Floats = np.einsum("ij,ij->j", self.times(matrix[:count]), self.dense)
+        for place, codes in self.wide:
+            result += np.einsum("ji,ij->j", matrix[place, :count][codes], self.dense)
+            for other, other_codes in self.wide:
+                result += matrix[place, other][codes, other_codes]
+        return result
+
+
+def whitener(gram: Floats) -> Floats:
+    """A matrix W such that W W' inverts a Gram matrix whose first feature is the intercept.
+
+    Constant and redundant features get columns of zeros, in a way that depends on neither their
+    units nor their order. Leading axes are batches.
+
+    >>> x = np.array([[1, 1, 1], [1, 2, 4], [2, 4, 8]], dtype=float)
+    >>> rank(whitener(x @ x.T))
+    2
+    """
+    count = gram[..., :1, :1]
+    means = gram[..., :1, 1:] / count
+    spread = gram[..., 1:, 1:] - gram[..., 1:, :1] * means
+    variance = np.einsum("...ii->...i", spread)
+    varies = variance > 1e-12 * np.einsum("...ii->...i", gram)[..., 1:]
+    scale = (varies / np.sqrt(np.where(varies, variance, 1)))[..., None]
+    values, vectors = np.linalg.eigh(spread * scale * scale.mT)
+    kept = values > 1e-11
+    slopes = scale * vectors * (kept / np.sqrt(np.where(kept, values, 1)))[..., None, :]
+    result = np.zeros_like(gram)
+    result[..., :1, :1], result[..., :1, 1:], result[..., 1:, 1:] = (
+        count**-0.5,
+        -means @ slopes,
+        slopes,
+    )
+    return result
+
+
+def rank(whitening: Floats) -> int:
+    """The number of independent features behind a whitener."""
+    return int(whitening.any(axis=0).sum())

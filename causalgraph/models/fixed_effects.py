@@ -15,8 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats, Ints
-from causalgraph.data.sums import sums_by
+from causalgraph.data.block import Block, Floats, Ints, sums_by
 from causalgraph.errors import MethodError, listing
 
 _TOLERANCE = 1e-22  # on the gradient's square, as a share of a column's sum of squares

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -16,10 +15,9 @@ import numpy as np
 from causalgraph.data.block import Block, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError
-from causalgraph.models.basis import Basis
-from causalgraph.models.design import Design, whitener
-from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Fitted, Given, Response, Summary, summarise
+from causalgraph.models.basis import Basis, Design, whitener
+from causalgraph.models.fitted import Family, Fitted, Given, Logistic, Response, Summary, summarise
+from causalgraph.parallel import cached_property
 
 Moments = tuple[float, Floats, Floats | None]
 

@@ -8,12 +8,9 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats, ones
 from causalgraph.data.sample import Sample
-from causalgraph.models.basis import Basis
-from causalgraph.models.design import rank, whitener
-from causalgraph.models.families import Tilt
-from causalgraph.models.fitted import Fitted, Response
+from causalgraph.models.basis import Basis, rank, read_terms, whitener
+from causalgraph.models.fitted import Fitted, Response, Tilt
 from causalgraph.models.glm import Glm, fit_glms
-from causalgraph.models.terms import read_terms
 
 _LEAST_SHARE = 1e-4  # of the mean variance; it keeps rows that never vary at a finite precision
 

@@ -12,7 +12,7 @@ import pandas as pd
 from causalgraph.data.block import Array, Block, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.models.factors import LEAST_ROWS, Factor, Shape, Variable
-from causalgraph.models.families import Logistic
+from causalgraph.models.fitted import Logistic
 from causalgraph.models.glm import Glm
 
 _CUT_COST = 6  # the best of a column's cuts gains as much by chance as the best of 20 terms

@@ -13,14 +13,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Array, Block, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.models.basis import MOST_FEATURES, Basis, Learned
+from causalgraph.models.basis import MOST_FEATURES, NUMBER, Basis, Learned
 from causalgraph.models.factors import (
     LEAST_ROWS,
     AsCategory,
@@ -30,11 +30,10 @@ from causalgraph.models.factors import (
     Shape,
     Variable,
 )
-from causalgraph.models.families import Logistic
-from causalgraph.models.fitted import Response
+from causalgraph.models.fitted import Logistic, Response
 from causalgraph.models.glm import PSEUDO_ROWS, REFIT_TOLERANCE, Glm, fit_glms
 from causalgraph.models.screening import Residuals, Screen
-from causalgraph.models.terms import NUMBER
+from causalgraph.parallel import cached_property
 
 # Limits on the work. With many rows the screening is sharp, and a shorter list serves.
 _MOST_ROUNDS, _MOST_TERMS, _MOST_PARENTS = 14, 120, 70

@@ -10,14 +10,12 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats, Mask
 from causalgraph.data.sample import Sample
-from causalgraph.models.basis import Basis
+from causalgraph.models.basis import NUMBER, Basis, read_terms
 from causalgraph.models.factors import Factor, Shape, Variable, variables_of
-from causalgraph.models.families import Logistic
-from causalgraph.models.fitted import Response, Rows
+from causalgraph.models.fitted import Logistic, Response, Rows
 from causalgraph.models.glm import Glm, fit_glms
 from causalgraph.models.model import Model, pilot_pseudo_rows
 from causalgraph.models.search import search
-from causalgraph.models.terms import NUMBER, read_terms
 
 # Harrell's quantiles (Regression Modeling Strategies), by the number of knots.
 _KNOT_QUANTILES = {

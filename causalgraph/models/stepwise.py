@@ -10,16 +10,13 @@ from typing import Self
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats
+from causalgraph.data.block import Block, Floats, Largest
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import Largest
 from causalgraph.errors import MethodError
-from causalgraph.models.basis import Basis
-from causalgraph.models.families import Logistic
-from causalgraph.models.fitted import Response, Rows
+from causalgraph.models.basis import Basis, Term, as_names, features_of, read_terms
+from causalgraph.models.fitted import Logistic, Response, Rows
 from causalgraph.models.glm import Glm, fit_glms
 from causalgraph.models.model import Model
-from causalgraph.models.terms import Term, as_names, features_of, read_terms
 
 MOST_CANDIDATES = 1000
 _MOST_LEVELS = 12  # of a category that enters products

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.fit import Fit
+from causalgraph.estimators.method import Fit
 from causalgraph.inference.intervals import two_sided
 from causalgraph.refutation.verdict import Verdict
 from causalgraph.values import snake_case

@@ -18,9 +18,8 @@ from causalgraph.data.sample import Sample
 from causalgraph.errors import DataError
 from causalgraph.inference.covariance import standard_error
 from causalgraph.models import Auto
-from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Fitted, Response
-from causalgraph.models.fitting import fit_models
+from causalgraph.models.fitted import Family, Fitted, Logistic, Response
+from causalgraph.models.model import fit_models
 from causalgraph.refutation.check import p_beyond
 
 _MOST_LEVELS = 12

@@ -11,11 +11,10 @@ import pandas as pd
 
 from causalgraph.data.block import Block, ByRow, Floats, Ints
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.targets import TARGETS
+from causalgraph.diagnostics.chances import TARGETS
 from causalgraph.estimators.adjustment import AdjustedFit
 from causalgraph.estimators.aipw import DoublyRobust, fit_outcomes
-from causalgraph.estimators.fit import Fit
-from causalgraph.estimators.method import Request
+from causalgraph.estimators.method import Fit, Request
 from causalgraph.models.fitted import Fitted
 
 MOST_ROWS = 48_000  # design matrices are kept between fits up to about this size

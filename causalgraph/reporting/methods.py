@@ -8,7 +8,7 @@ from typing import Any
 
 from causalgraph.errors import listing
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options
 from causalgraph.inference.intervals import WALD
 from causalgraph.reporting.findings import Finding, Origin, in_words, versions
 from causalgraph.reporting.parts import Figure, Part, Text, printed

@@ -12,15 +12,14 @@ from numpy.random import Generator
 from causalgraph.data.block import Array, Block, Floats, ones
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.chances import chances
 from causalgraph.diagnostics.positivity import REFUSE_ABOVE, WARN_ABOVE, least_chance
-from causalgraph.diagnostics.targets import chances
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, DataError, NotIdentifiable, OverlapError, listing
 from causalgraph.graph import Graph
 from causalgraph.graph.declaration import Declaration
 from causalgraph.models import Auto
-from causalgraph.models.families import Family, classes
-from causalgraph.models.fitted import Fitted, Given, Response
+from causalgraph.models.fitted import Family, Fitted, Given, Response, classes
 from causalgraph.models.glm import Glm
 from causalgraph.models.precision import fit_precision
 from causalgraph.structural.calling import Parents

@@ -27,7 +27,7 @@ from causalgraph.errors import (
     require_whole,
     warn_of,
 )
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options
 from causalgraph.graph import Graph
 from causalgraph.structural.calling import Parents
 from causalgraph.structural.equation import as_mechanism

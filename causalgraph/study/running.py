@@ -15,7 +15,7 @@ import causalgraph as cg
 from causalgraph.data.source import Source, open_source
 from causalgraph.errors import CausalGraphError, DataError, suggestion
 from causalgraph.estimators.comparison import adjusted_p_values
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options
 from causalgraph.refutation.refute import default_checks
 from causalgraph.reporting.findings import Finding, Origin, if_any, in_words, labels, versions
 from causalgraph.reporting.page import render

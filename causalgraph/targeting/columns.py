@@ -14,15 +14,13 @@ from causalgraph.data.prepare import Reading
 from causalgraph.data.sample import Sample
 from causalgraph.data.schema import Cells, require_numbers
 from causalgraph.data.treatment import level_key
-from causalgraph.diagnostics.calibration import treatment_response
+from causalgraph.diagnostics.chances import treatment_response
 from causalgraph.diagnostics.positivity import least_chance
 from causalgraph.errors import Caveat, listing
 from causalgraph.estimators.method import Request
 from causalgraph.models import Auto
-from causalgraph.models.basis import Basis
-from causalgraph.models.design import whitener
-from causalgraph.models.families import Family
-from causalgraph.models.fitted import Fitted
+from causalgraph.models.basis import Basis, whitener
+from causalgraph.models.fitted import Family, Fitted
 from causalgraph.models.glm import Glm
 
 # So that new rows from the study's own population are seldom flagged.

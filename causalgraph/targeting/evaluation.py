@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -19,9 +18,8 @@ from causalgraph.data.sample import Sample
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval, two_sided, wald
-from causalgraph.models.basis import Basis
-from causalgraph.models.design import whitener
-from causalgraph.models.terms import NUMBER
+from causalgraph.models.basis import NUMBER, Basis, whitener
+from causalgraph.parallel import cached_property
 from causalgraph.targeting.learner import EffectModel, Learner
 from causalgraph.targeting.scores import FOLDS, Contrast, folds, members
 

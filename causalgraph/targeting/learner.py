@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import cycle
 
 import numpy as np
@@ -19,11 +18,11 @@ from causalgraph.data.block import Block, Floats, Mask
 from causalgraph.data.sample import Sample
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
-from causalgraph.models.basis import Basis, Learned
-from causalgraph.models.design import Design
+from causalgraph.models.basis import Basis, Design, Learned
 from causalgraph.models.factors import Products, Variable, variables_of
 from causalgraph.models.fitted import Response
 from causalgraph.models.search import search
+from causalgraph.parallel import cached_property
 from causalgraph.targeting.scores import units
 
 _HALVINGS = 5

@@ -16,14 +16,13 @@ import pandas as pd
 
 from causalgraph.data.block import Block, Floats, Ints
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.targets import TARGETS, chances
+from causalgraph.diagnostics.chances import TARGETS, chances
 from causalgraph.errors import DataError
 from causalgraph.estimators.aipw import DoublyRobust, fit_outcomes, largest_weight
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import fit_score, inverse_weights
 from causalgraph.models import Auto
-from causalgraph.models.families import Family
-from causalgraph.models.fitted import Fitted, HeldAt, Response
+from causalgraph.models.fitted import Family, Fitted, HeldAt, Response
 
 FOLDS = 4
 LEAST_UNITS = 20  # rows in an arm, or clusters: five for each fold

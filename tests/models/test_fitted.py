@@ -7,9 +7,8 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 import causalgraph as cg
-from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Response
-from causalgraph.models.fitting import fit_models
+from causalgraph.models.fitted import Family, Logistic, Response
+from causalgraph.models.model import fit_models
 from tests.simulations.studies import SIMULATED
 
 OUTCOME = Response("the outcome", Family(), lambda block: block.y)

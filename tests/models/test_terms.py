@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import causalgraph as cg
-from causalgraph.models.terms import read_terms
+from causalgraph.models.basis import read_terms
 from tests.simulations.blanks import ESTIMAND, keywords, study
 
 

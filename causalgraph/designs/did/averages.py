@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Floats, Ints, Mask
+from causalgraph.data.block import Floats, Ints, Mask, sums_by
 from causalgraph.data.panel import PanelData
-from causalgraph.data.sums import sums_by
 from causalgraph.designs.did.cells import Batch, Cells, batches, compare, linear_basis
 from causalgraph.errors import DataError
 

@@ -15,14 +15,11 @@ import numpy as np
 from causalgraph.data.block import Floats, Ints, Mask
 from causalgraph.data.panel import NEVER, PanelData
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.chances import TARGETS, chances
 from causalgraph.diagnostics.positivity import unsupported_share
-from causalgraph.diagnostics.targets import TARGETS, chances
-from causalgraph.models.basis import Basis
-from causalgraph.models.design import Design, whitener
-from causalgraph.models.families import Logistic
-from causalgraph.models.fitted import Response
+from causalgraph.models.basis import Basis, Design, read_terms, whitener
+from causalgraph.models.fitted import Logistic, Response
 from causalgraph.models.glm import Glm, fit_glms
-from causalgraph.models.terms import read_terms
 
 _IN_COHORT = Response("being in the cohort", Logistic(), lambda block: block.t)
 

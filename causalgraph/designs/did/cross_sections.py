@@ -11,13 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from causalgraph.data.block import Floats
+from causalgraph.data.block import Floats, sums_by
 from causalgraph.data.panel import PanelData
-from causalgraph.data.sums import sums_by
 from causalgraph.designs.did.cells import inverse_gram, linear_basis, propensity_score
 from causalgraph.diagnostics.positivity import WARN_ABOVE, Support, separating_columns
 from causalgraph.errors import listing
-from causalgraph.models.design import Design
+from causalgraph.models.basis import Design
 
 
 def adjusted_means(panel: PanelData) -> tuple[PanelData, Floats, Support]:

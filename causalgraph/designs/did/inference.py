@@ -12,8 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from causalgraph.data.block import Floats, Ints, Mask
-from causalgraph.data.sums import sums_by
+from causalgraph.data.block import Floats, Ints, Mask, sums_by
 from causalgraph.designs.did.averages import OVERALL, PRE_TREND, Averages, Study
 from causalgraph.designs.did.cells import batches, compare, inverse_gram, projection
 from causalgraph.errors import DataError

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -18,10 +17,10 @@ from causalgraph.designs.did.inference import FEWEST_STEPS, Errors, standard_err
 from causalgraph.designs.panel import PanelEffect, PanelFit, PanelMethod
 from causalgraph.diagnostics.positivity import WARN_ABOVE, Support, separating_columns
 from causalgraph.errors import Caveat, DataError, listing, require_choice
-from causalgraph.estimators.method import Request
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options, Request
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import Interval, quantile, wald
+from causalgraph.parallel import cached_property
 
 _COMPARED_WITH = {"not_yet": "not yet treated", "never": "never treated"}
 

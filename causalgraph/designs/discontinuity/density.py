@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from causalgraph.data.block import Floats
-from causalgraph.data.sums import sums_by
+from causalgraph.data.block import Floats, sums_by
 from causalgraph.designs.discontinuity.bandwidth import (
     FEWEST_ROWS,
     choose_window,

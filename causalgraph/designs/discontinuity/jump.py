@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Floats, Ints
-from causalgraph.data.sums import Keyed
+from causalgraph.data.block import Floats, Ints, Keyed
 from causalgraph.designs.discontinuity.bandwidth import SIDE_NAMES, Window, require_points
 from causalgraph.designs.discontinuity.sides import LocalFit, Side, Sides
 from causalgraph.errors import DataError

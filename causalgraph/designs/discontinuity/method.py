@@ -31,8 +31,7 @@ from causalgraph.designs.iv.compliers import (
 )
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, DataError, MethodError, require_choice, require_whole
-from causalgraph.estimators.fit import SolvedFit, whose_rows
-from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.method import Method, Request, SolvedFit, whose_rows
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import WALD, Interval, quantile, two_sided
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import comb
 
 import numpy as np
 
-from causalgraph.data.block import Floats, Ints
-from causalgraph.data.sums import Keyed
+from causalgraph.data.block import Floats, Ints, Keyed
 from causalgraph.errors import DataError
+from causalgraph.parallel import cached_property
 
 NEIGHBOURS = 3
 ROUNDING = 1e-9  # distances this alike are equal, so that the units never break a tie

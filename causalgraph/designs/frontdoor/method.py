@@ -11,13 +11,12 @@ from causalgraph.data.sample import Sample
 from causalgraph.designs.frontdoor.formula import Plan
 from causalgraph.designs.frontdoor.support import choose_plan, require_own_variation, supports
 from causalgraph.designs.iv.compliers import dose_step, refuse_weighted_gaps
+from causalgraph.diagnostics.chances import TARGETS, in_arm
 from causalgraph.diagnostics.positivity import Support
-from causalgraph.diagnostics.targets import TARGETS, in_arm
 from causalgraph.errors import DataError, OverlapError, listing
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.fit import whose_rows
 from causalgraph.estimators.iterated import Levels, TracedFit, renumbered, solved
-from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.method import Method, Request, whose_rows
 from causalgraph.estimators.scores import Task
 from causalgraph.inference.covariance import Covariance, sandwich
 

@@ -18,8 +18,7 @@ from causalgraph.diagnostics.positivity import (
 from causalgraph.errors import DataError, OverlapError, listing
 from causalgraph.estimators.scores import Task, fit_score
 from causalgraph.models import Auto, Linear, Spline
-from causalgraph.models.families import Family
-from causalgraph.models.fitted import Response
+from causalgraph.models.fitted import Family, Response
 
 _MOST_CODES = 5  # a number column with no more values than this is read as levels
 _MOST_CELL_VALUES = 20

@@ -16,8 +16,7 @@ from causalgraph.designs.iv.anderson_rubin import Moments, Pieces, merged
 from causalgraph.display.text import number
 from causalgraph.errors import MethodError, listing
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.method import Request
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options, Request
 from causalgraph.inference.intervals import Interval
 
 USABLE_F = 10  # below this first-stage F, the estimate itself is badly biased

@@ -8,17 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
-from causalgraph.data.block import Block, ByRow, Floats, Roles
+from causalgraph.data.block import Block, ByRow, Floats, Largest, Roles
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import Largest
 from causalgraph.designs.iv.fit import InstrumentFit, unmoved
-from causalgraph.diagnostics.calibration import recalibrated
+from causalgraph.diagnostics.chances import TARGETS, chances, in_arm, recalibrated
 from causalgraph.diagnostics.positivity import Support
-from causalgraph.diagnostics.targets import TARGETS, chances, in_arm
 from causalgraph.errors import Caveat, OverlapError, advised
 from causalgraph.estimators.aipw import fit_outcomes, largest_weight, weighted
 from causalgraph.estimators.arms import ArmFit
@@ -26,10 +23,9 @@ from causalgraph.estimators.scores import Scored, Task, scored
 from causalgraph.inference.covariance import Covariance, sandwich
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import quantile, two_sided
-from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Fitted, Given, Response
-from causalgraph.models.fitting import AnyModel, fit_models, in_words
-from causalgraph.models.model import Model
+from causalgraph.models.fitted import Family, Fitted, Given, Logistic, Response
+from causalgraph.models.model import AnyModel, Model, fit_models, in_words
+from causalgraph.parallel import cached_property
 
 _ROWS_PER_TERM = 5  # that each of the instrument's levels needs, for models of its own
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
@@ -17,11 +16,11 @@ from causalgraph.display import plots
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, DataError, listing
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.fit import Fit
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Fit, Options
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval
+from causalgraph.parallel import cached_property
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

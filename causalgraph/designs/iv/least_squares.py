@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -28,7 +27,8 @@ from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval
 from causalgraph.models import Linear
-from causalgraph.models.fitting import AnyModel, in_words
+from causalgraph.models.model import AnyModel, in_words
+from causalgraph.parallel import cached_property
 
 MOST_INSTRUMENTS = 300
 _FEWEST_ROWS = 10

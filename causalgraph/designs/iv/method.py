@@ -11,8 +11,7 @@ from causalgraph.designs.iv.doubly_robust import as_arms, doubly_robust
 from causalgraph.designs.iv.fit import InstrumentFit
 from causalgraph.designs.iv.least_squares import least_squares
 from causalgraph.errors import MethodError, listing
-from causalgraph.estimators.fit import whose_rows
-from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.method import Method, Request, whose_rows
 from causalgraph.estimators.partialling import (
     decided_by_a_logit,
     modelled,
@@ -20,7 +19,7 @@ from causalgraph.estimators.partialling import (
     unmodelled,
 )
 from causalgraph.models import Auto, Linear, Logit
-from causalgraph.models.fitting import AnyModel, in_words, require_model
+from causalgraph.models.model import AnyModel, in_words, require_model
 
 
 @dataclass(frozen=True)

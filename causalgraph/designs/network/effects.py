@@ -22,7 +22,7 @@ from causalgraph.estimators.method import Request
 from causalgraph.inference.covariance import Covariance, sandwich
 from causalgraph.inference.intervals import Interval
 from causalgraph.models import Auto
-from causalgraph.models.fitting import is_flexible
+from causalgraph.models.model import is_flexible
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -16,14 +16,12 @@ from causalgraph.data.edges import positions, read_units
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import Source
-from causalgraph.diagnostics.targets import TARGETS, chances
+from causalgraph.diagnostics.chances import TARGETS, chances
 from causalgraph.errors import MethodError
-from causalgraph.estimators.method import Request
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options, Request
 from causalgraph.estimators.scores import Task, fit_score
 from causalgraph.models import Auto
-from causalgraph.models.fitting import AnyModel, is_flexible
-from causalgraph.models.model import Model
+from causalgraph.models.model import AnyModel, Model, is_flexible
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -11,17 +11,15 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Floats, Mask
+from causalgraph.data.block import Floats, Mask, sums_by
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import sums_by
 from causalgraph.data.treatment import choose_arms
 from causalgraph.designs.pathways.plans import PLANS, read_units
 from causalgraph.designs.pathways.rules import Treatment, decoded, in_words, is_rule, read_plans
 from causalgraph.errors import Caveat, DataError, MethodError, OverlapError, listing
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.fit import whose_rows
 from causalgraph.estimators.iterated import TracedFit, solved, with_treatment
-from causalgraph.estimators.method import Method, Request
+from causalgraph.estimators.method import Method, Request, whose_rows
 from causalgraph.identification.formula import Factor, Formula, Probability
 from causalgraph.inference.traced import Traced
 

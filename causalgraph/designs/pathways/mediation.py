@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import reduce
 from operator import add
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -36,14 +36,13 @@ from causalgraph.diagnostics.positivity import WARN_ABOVE, Support
 from causalgraph.display.text import number
 from causalgraph.errors import DataError, MethodError, listing, prefixed
 from causalgraph.estimators.effect import Effect, effect_table
-from causalgraph.estimators.fit import Fit, whose_rows
 from causalgraph.estimators.iterated import Conditional, Step, TracedFit, renumbered, solved
-from causalgraph.estimators.method import Request
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Fit, Options, Request, whose_rows
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.estimates import contrast
 from causalgraph.inference.intervals import Interval, fieller
 from causalgraph.inference.traced import Traced
+from causalgraph.parallel import cached_property
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

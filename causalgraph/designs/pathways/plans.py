@@ -29,10 +29,8 @@ from causalgraph.designs.pathways.weights import (
 )
 from causalgraph.diagnostics.positivity import WARN_ABOVE, Support
 from causalgraph.errors import MethodError, OverlapError, listing
-from causalgraph.estimators.fit import whose_rows
 from causalgraph.estimators.iterated import Step, renumbered, solved, with_treatment
-from causalgraph.estimators.method import Request
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options, Request, whose_rows
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import Interval, newcombe
 from causalgraph.inference.traced import Traced

@@ -19,7 +19,7 @@ from causalgraph.data.schema import survey
 from causalgraph.data.source import Source
 from causalgraph.data.treatment import Levels, choose_arms
 from causalgraph.errors import DataError, MethodError, listing, suggestion
-from causalgraph.estimators.options import Options, as_doses
+from causalgraph.estimators.method import Options, as_doses
 
 Pair = tuple[Any, Any]  # what the control plan and the treated plan say of one treatment
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from causalgraph.data.block import Floats
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.calibration import recalibrated
+from causalgraph.diagnostics.chances import recalibrated
 from causalgraph.diagnostics.positivity import (
     BINS,
     WARN_ABOVE,
@@ -28,8 +28,8 @@ from causalgraph.estimators.iterated import Levels, Models, Step, Traceable, Tra
 from causalgraph.estimators.method import Request
 from causalgraph.estimators.scores import gauge_for
 from causalgraph.inference.traced import Traced
-from causalgraph.models.fitting import in_words
 from causalgraph.models.glm import Glm
+from causalgraph.models.model import in_words
 
 _FEW_UNITS = 20  # effective ones
 

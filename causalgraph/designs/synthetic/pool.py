@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import combinations
 from math import comb
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from causalgraph.data.block import Floats, Ints
 from causalgraph.display.progress import progress
+from causalgraph.parallel import cached_property
 
 MOST_PLACEBOS = 200
 _ROUNDING = 1e-6  # of the outcome's spread: how closely the weights are solved for

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,14 +18,14 @@ from causalgraph.errors import Caveat, advised
 from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit
 from causalgraph.estimators.dose.propensity import RULE, Positivity
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options
 from causalgraph.inference.covariance import Covariance
-from causalgraph.inference.estimates import Estimates
+from causalgraph.inference.estimates import Estimates, stacked
 from causalgraph.inference.intervals import Interval
-from causalgraph.inference.stacking import stacked
 from causalgraph.models.fitted import Fitted
-from causalgraph.models.fitting import in_words
 from causalgraph.models.learners import is_learner
+from causalgraph.models.model import in_words
+from causalgraph.parallel import cached_property
 
 _STEEP = 3  # times the other rows' mean slope
 

@@ -23,16 +23,20 @@ from causalgraph.estimators.dose.propensity import DoseScore, DoseSupport, Posit
 from causalgraph.estimators.dose.spline import Doses, DoseSpline
 from causalgraph.estimators.partially_linear import WEIGHTED, PartiallyLinear
 from causalgraph.estimators.scores import Task
-from causalgraph.inference.stacking import FirstStage, Parts
+from causalgraph.inference.estimates import FirstStage, Parts
 from causalgraph.models import Auto, Linear
-from causalgraph.models.basis import Learned
-from causalgraph.models.design import Design, whitener
-from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Fitted, Response, Rows
-from causalgraph.models.fitting import AnyModel, cross_fit, fit_models, is_flexible
+from causalgraph.models.basis import Design, Learned, factors_of, whitener
+from causalgraph.models.fitted import Family, Fitted, Logistic, Response, Rows
 from causalgraph.models.glm import Glm
-from causalgraph.models.model import Frozen, Model, Plain
-from causalgraph.models.terms import factors_of
+from causalgraph.models.learners import cross_fit
+from causalgraph.models.model import (
+    AnyModel,
+    Frozen,
+    Model,
+    Plain,
+    fit_models,
+    is_flexible,
+)
 
 _MOST_ADDED_VARIANCE = 3  # by a hinge, in multiples of that without it
 _STEP = 0.01  # half that of the numerical derivative, in standard deviations of the dose

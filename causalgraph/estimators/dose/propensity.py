@@ -7,7 +7,6 @@ spread times noise of any shape. The mean and the spread may both depend on the 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -24,11 +23,11 @@ from causalgraph.display.text import number
 from causalgraph.errors import OverlapError, listing
 from causalgraph.estimators.dose.spline import Doses
 from causalgraph.models import Spline
-from causalgraph.models.families import Family, Logistic
-from causalgraph.models.fitted import Fitted, Response, Rows
-from causalgraph.models.fitting import AnyModel, fit_models
+from causalgraph.models.fitted import Family, Fitted, Logistic, Response, Rows
 from causalgraph.models.glm import Glm
+from causalgraph.models.model import AnyModel, fit_models
 from causalgraph.models.precision import fit_precision
+from causalgraph.parallel import cached_property
 
 RULE = (
     "A row is unsupported at a dose that is a hundred times rarer among rows like it than among "

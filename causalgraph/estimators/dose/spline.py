@@ -7,16 +7,15 @@ sample, so that its bias stays below its standard error.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from causalgraph.data.block import Block, Floats, Roles
 from causalgraph.data.sample import Sample
 from causalgraph.errors import DataError
-from causalgraph.models.basis import Basis, Learned
-from causalgraph.models.design import Design, rank, whitener
+from causalgraph.models.basis import Basis, Design, Learned, rank, whitener
 from causalgraph.models.fitted import Fitted
+from causalgraph.parallel import cached_property
 
 _LEAST_ROWS, _GRID_SIZE, _MOST_KNOTS = 10, 21, 30
 _KNOT_COST = 3  # of chi-squared: between AIC and BIC

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Ints
+from causalgraph.data.block import Array, Block, Floats, Ints, sums_by
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import sums_by
 from causalgraph.errors import MethodError
-from causalgraph.models.basis import MOST_DENSE_LEVELS, Basis
-from causalgraph.models.design import whitener
-from causalgraph.models.terms import features_of
+from causalgraph.models.basis import MOST_DENSE_LEVELS, Basis, features_of, whitener
+from causalgraph.parallel import cached_property
 
 MOST_NUMBERS = 250_000_000  # in any one array: 2 GB
 _SAME_SCORE = 1e-13

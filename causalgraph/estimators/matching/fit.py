@@ -4,26 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Ints
+from causalgraph.data.block import Array, Block, Floats, Ints, Keyed
 from causalgraph.data.sample import Sample
-from causalgraph.data.sums import Keyed
 from causalgraph.display.tables import Captioned
 from causalgraph.errors import MethodError
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.matching.distance import Pool, Space, log_odds
 from causalgraph.estimators.matching.means import ArmMean, Matches
-from causalgraph.inference.stacking import Parts
+from causalgraph.inference.estimates import Parts
 from causalgraph.models import Spline
 from causalgraph.models.basis import Basis
-from causalgraph.models.families import Family
-from causalgraph.models.fitted import Fitted, Response
-from causalgraph.models.fitting import fit_models
+from causalgraph.models.fitted import Family, Fitted, Response
+from causalgraph.models.model import fit_models
+from causalgraph.parallel import cached_property
 
 _NEIGHBOURS = 2
 # For each coefficient of the bias correction. With more, the error is the textbook one.

@@ -7,15 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from causalgraph.data.block import BLOCK_ROWS, Block, Floats, Ints
 from causalgraph.estimators.matching.distance import Pool, Space
 from causalgraph.estimators.matching.neighbours import Links, Search, require_room
-from causalgraph.models.basis import Basis
-from causalgraph.models.design import Design, whitener
+from causalgraph.models.basis import Basis, Design, whitener
+from causalgraph.parallel import cached_property
 
 _AMPLE_DONORS = 200  # for each coefficient: then none has a noticeable pull on its own residual
 

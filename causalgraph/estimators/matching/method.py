@@ -13,8 +13,8 @@ from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.data.table import streamed_error
 from causalgraph.diagnostics.balance import balance
+from causalgraph.diagnostics.chances import chances
 from causalgraph.diagnostics.positivity import support_of
-from causalgraph.diagnostics.targets import chances
 from causalgraph.errors import (
     Caveat,
     MethodError,
@@ -35,13 +35,11 @@ from causalgraph.estimators.matching.neighbours import Links
 from causalgraph.estimators.matching.optimal import full_links, optimal_pairs
 from causalgraph.estimators.method import Request
 from causalgraph.estimators.scores import Task, fit_score, gauge_for, score_stage, scored
-from causalgraph.inference.stacking import Parts
+from causalgraph.inference.estimates import Parts
 from causalgraph.models import Auto
-from causalgraph.models.basis import Basis
+from causalgraph.models.basis import Basis, as_names, read_terms
 from causalgraph.models.fitted import Fitted
-from causalgraph.models.fitting import AnyModel, in_words, is_flexible
-from causalgraph.models.model import Model
-from causalgraph.models.terms import as_names, read_terms
+from causalgraph.models.model import AnyModel, Model, in_words, is_flexible
 from causalgraph.values import FrozenDict
 
 Distance = Literal["mahalanobis", "scaled", "propensity", "logit"]

@@ -8,7 +8,6 @@ wider search.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from causalgraph.data.block import Array, Floats, Ints, Mask
 from causalgraph.display.progress import progress
 from causalgraph.errors import MethodError
 from causalgraph.estimators.matching.distance import MOST_NUMBERS, Space, sort_keys, spans
+from causalgraph.parallel import cached_property
 
 if TYPE_CHECKING:
     from scipy.spatial import KDTree

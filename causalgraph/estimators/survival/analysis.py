@@ -16,7 +16,7 @@ import numpy as np
 
 from causalgraph.data.block import Floats
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.targets import TARGETS, in_arm
+from causalgraph.diagnostics.chances import TARGETS, in_arm
 from causalgraph.errors import Caveat, DataError, MethodError
 from causalgraph.estimators.adjustment import AdjustingMethod
 from causalgraph.estimators.aipw import DoublyRobust, Weighting, largest_weight, weighted
@@ -40,7 +40,7 @@ from causalgraph.estimators.survival.incidence import Incidence, risk_by, time_f
 from causalgraph.estimators.survival.means import ModelledMeans, WeightedMeans
 from causalgraph.models import Auto, Linear
 from causalgraph.models.fitted import Rows
-from causalgraph.models.fitting import AnyModel, is_flexible
+from causalgraph.models.model import AnyModel, is_flexible
 
 # Greenwood's interval falls short with few rows at risk (Fay, Brittain and Proschan 2013).
 _FEW_AT_RISK = 10

@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
-from causalgraph.diagnostics.targets import TARGETS
+from causalgraph.diagnostics.chances import TARGETS
 from causalgraph.display import plots
 from causalgraph.display.text import capitalised
 from causalgraph.estimators.adjustment import AdjustedFit
@@ -20,7 +19,8 @@ from causalgraph.estimators.scores import Task
 from causalgraph.estimators.survival.fit import SurvivalFit
 from causalgraph.estimators.survival.means import ModelledMeans
 from causalgraph.models import Linear, Logit
-from causalgraph.models.fitting import in_words
+from causalgraph.models.model import in_words
+from causalgraph.parallel import cached_property
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

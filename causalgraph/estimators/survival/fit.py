@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,14 @@ from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.estimators.adjustment import AdjustingMethod
 from causalgraph.estimators.arms import ArmFit
-from causalgraph.estimators.options import Options
+from causalgraph.estimators.method import Options
 from causalgraph.estimators.survival.follow_up import EVENT, STATUS, FollowUp
 from causalgraph.estimators.survival.incidence import risk_by
 from causalgraph.estimators.survival.means import Mean, ModelledMeans, WeightedMeans
 from causalgraph.inference.covariance import Covariance
-from causalgraph.inference.estimates import Estimates
+from causalgraph.inference.estimates import Estimates, Parts
 from causalgraph.inference.intervals import Interval, quantile, wilson
-from causalgraph.inference.stacking import Parts
+from causalgraph.parallel import cached_property
 
 _KNOTS = 10  # the times at which a curve is estimated in full
 

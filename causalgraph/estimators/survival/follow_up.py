@@ -17,7 +17,7 @@ from causalgraph.data.schema import survey
 from causalgraph.data.source import Source, Subgroup
 from causalgraph.data.table import streamed_error
 from causalgraph.data.treatment import Levels
-from causalgraph.diagnostics.targets import in_arm
+from causalgraph.diagnostics.chances import in_arm
 from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.estimators.method import Request
 from causalgraph.io.text import binary_words

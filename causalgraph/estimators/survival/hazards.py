@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -23,10 +23,9 @@ from causalgraph.diagnostics.positivity import WARN_ABOVE, Support
 from causalgraph.estimators.survival.follow_up import CENSORED, COMPETING, EVENT, STATUS
 from causalgraph.estimators.survival.incidence import SLOT, Incidence, Payoff
 from causalgraph.models import Logit
-from causalgraph.models.families import Logistic
-from causalgraph.models.fitted import Fitted, Response, Summary
-from causalgraph.models.fitting import AnyModel, fit_models
-from causalgraph.models.model import Model
+from causalgraph.models.fitted import Fitted, Logistic, Response, Summary
+from causalgraph.models.model import AnyModel, Model, fit_models
+from causalgraph.parallel import cached_property
 
 ROLES = {EVENT: "event", COMPETING: "competing", CENSORED: "censoring"}
 _NAMES = {EVENT: "the event", COMPETING: "a competing event", CENSORED: "censoring"}

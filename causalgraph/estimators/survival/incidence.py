@@ -8,16 +8,15 @@ one influence function serves the risk, the restricted mean and the hazard ratio
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats, Ints
-from causalgraph.data.rows import Held
-from causalgraph.data.sample import Sample
+from causalgraph.data.sample import Held, Sample
 from causalgraph.errors import MethodError
 from causalgraph.estimators.survival.follow_up import CENSORED, EVENT, STATUS, TIME, FollowUp
+from causalgraph.parallel import cached_property
 
 SLOT = "(slot)"
 

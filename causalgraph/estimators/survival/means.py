@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from causalgraph.estimators.survival.follow_up import EVENT, require_follow_up
 from causalgraph.estimators.survival.hazards import ROLES, Hazards
 from causalgraph.estimators.survival.incidence import Incidence, Payoff, cox
 from causalgraph.models.fitted import Fitted, Given
+from causalgraph.parallel import cached_property
 
 
 class Mean(NamedTuple):

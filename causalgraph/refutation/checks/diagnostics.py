@@ -10,13 +10,13 @@ import pandas as pd
 
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.chances import TARGETS, in_arm
 from causalgraph.diagnostics.positivity import WARN_ABOVE, separating_columns
-from causalgraph.diagnostics.targets import TARGETS, in_arm
 from causalgraph.errors import advised, listing
 from causalgraph.estimators.effect import Effect
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
-from causalgraph.models.terms import NUMBER, Feature, feature_name, features_of
+from causalgraph.models.basis import NUMBER, Feature, feature_name, features_of
 from causalgraph.refutation.check import Check, Trial, offers, p_beyond
 from causalgraph.refutation.rows import treated_clusters
 from causalgraph.refutation.verdict import Status, Verdict

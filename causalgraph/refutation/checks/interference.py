@@ -22,8 +22,7 @@ from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import wald
 from causalgraph.models import Spline
-from causalgraph.models.families import Family
-from causalgraph.models.fitted import Response
+from causalgraph.models.fitted import Family, Response
 from causalgraph.refutation.check import Check, Trial
 from causalgraph.refutation.verdict import Verdict
 

@@ -11,7 +11,7 @@ import pandas as pd
 from causalgraph.data.block import Block, Floats
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
-from causalgraph.models.terms import NUMBER, feature_name, features_of
+from causalgraph.models.basis import NUMBER, feature_name, features_of
 from causalgraph.refutation.check import Check, Trial, p_beyond
 from causalgraph.refutation.verdict import Verdict
 

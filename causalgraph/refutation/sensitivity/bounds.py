@@ -21,8 +21,8 @@ import pandas as pd
 
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.chances import chances, in_arm
 from causalgraph.diagnostics.positivity import least_chance
-from causalgraph.diagnostics.targets import chances, in_arm
 from causalgraph.errors import DataError
 from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.estimators.partialling import Nuisance, Residuals, choose_controls, partial_out
@@ -30,9 +30,8 @@ from causalgraph.inference.covariance import sandwich, standard_error
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import quantile
 from causalgraph.models import Linear
-from causalgraph.models.fitting import is_flexible
-from causalgraph.models.model import Plain
-from causalgraph.models.terms import read_terms
+from causalgraph.models.basis import read_terms
+from causalgraph.models.model import Plain, is_flexible
 from causalgraph.refutation.check import offers
 from causalgraph.refutation.rows import at_own_treatment, default_estimator, outcome_models
 

@@ -14,7 +14,7 @@ from causalgraph.display.text import Printable, number
 from causalgraph.errors import MethodError, listing, suggestion
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.estimate import conclude
-from causalgraph.models.terms import as_names
+from causalgraph.models.basis import as_names
 from causalgraph.refutation.check import offers
 from causalgraph.refutation.refute import require_effect
 from causalgraph.refutation.sensitivity.bounds import (
