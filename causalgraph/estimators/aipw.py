@@ -82,7 +82,7 @@ class DoublyRobust(AdjustingMethod):
         return replace(fit, subgroup=within)
 
     def fit_doses(self, sample: Sample, task: Task) -> AdjustedFit:
-        from causalgraph.estimators.dose.fit import fit_doses
+        from causalgraph.estimators.dose import fit_doses
 
         return fit_doses(sample, task, self.outcome, self.propensity, self.folds)
 

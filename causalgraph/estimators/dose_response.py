@@ -32,7 +32,7 @@ from causalgraph.errors import (
 )
 from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
 from causalgraph.estimators.arms import ArmFit
-from causalgraph.estimators.dose.effect import DoseFit
+from causalgraph.estimators.dose import DoseFit
 from causalgraph.estimators.effect import remarks
 from causalgraph.estimators.estimate import judge_positivity
 from causalgraph.estimators.flow import not_eligible, require_baseline

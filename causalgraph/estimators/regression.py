@@ -66,7 +66,7 @@ class Regression(AdjustingMethod):
         return replace(robust, values=fit.values, weights=None, debiased=lambda: robust)
 
     def fit_doses(self, sample: Sample, task: Task) -> AdjustedFit:
-        from causalgraph.estimators.dose.fit import fit_doses
+        from causalgraph.estimators.dose import fit_doses
 
         return fit_doses(sample, task, self.outcome)
 

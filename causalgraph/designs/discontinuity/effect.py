@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from causalgraph.data.block import Floats
+from causalgraph.designs.compliers import ComplierEffect
 from causalgraph.designs.discontinuity.bandwidth import Window
 from causalgraph.designs.discontinuity.sides import LocalFit, Sides
-from causalgraph.designs.iv.compliers import ComplierEffect
 from causalgraph.display import plots
 from causalgraph.estimators.effect import Effect
 

@@ -13,6 +13,13 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Floats
+from causalgraph.designs.compliers import (
+    USABLE_F,
+    Moments,
+    Pieces,
+    require_difference,
+    weak_inference,
+)
 from causalgraph.designs.discontinuity.bandwidth import (
     PILOT_FACTORS,
     Window,
@@ -23,12 +30,6 @@ from causalgraph.designs.discontinuity.effect import DiscontinuityEffect
 from causalgraph.designs.discontinuity.jump import Jump, jump_at
 from causalgraph.designs.discontinuity.reading import DAY, Rows, read_rows
 from causalgraph.designs.discontinuity.sides import LocalFit, Sides
-from causalgraph.designs.iv.anderson_rubin import Moments, Pieces
-from causalgraph.designs.iv.compliers import (
-    USABLE_F,
-    require_difference,
-    weak_inference,
-)
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, DataError, MethodError, require_choice, require_whole
 from causalgraph.estimators.method import Method, Request, SolvedFit, whose_rows

@@ -14,9 +14,9 @@ from causalgraph.data.prepare import open_questions, prepare
 from causalgraph.data.questions import refuse_open
 from causalgraph.data.sample import Sample
 from causalgraph.data.schema import Cells, require_numbers, survey
+from causalgraph.designs.compliers import treatment_amount
 from causalgraph.designs.discontinuity.bandwidth import SIDE_NAMES
 from causalgraph.designs.discontinuity.sides import Side, Sides
-from causalgraph.designs.iv.compliers import treatment_amount
 from causalgraph.errors import Caveat, DataError
 from causalgraph.estimators.method import Request
 from causalgraph.identification import Discontinuity

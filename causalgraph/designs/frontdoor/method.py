@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from causalgraph.data.block import Floats
 from causalgraph.data.sample import Sample
+from causalgraph.designs.compliers import dose_step, refuse_weighted_gaps
 from causalgraph.designs.frontdoor.formula import Plan
 from causalgraph.designs.frontdoor.support import choose_plan, require_own_variation, supports
-from causalgraph.designs.iv.compliers import dose_step, refuse_weighted_gaps
 from causalgraph.diagnostics.chances import TARGETS, in_arm
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.errors import DataError, OverlapError, listing

@@ -6,9 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from causalgraph.designs.iv.compliers import USABLE_F, treatment_amount
-from causalgraph.designs.iv.fit import InstrumentEffect
-from causalgraph.designs.iv.least_squares import least_squares
+from causalgraph.designs.compliers import USABLE_F, treatment_amount
+from causalgraph.designs.iv import InstrumentEffect, least_squares
 from causalgraph.display.text import number, p_is
 from causalgraph.errors import DataError, advised, listing
 from causalgraph.estimators.effect import Effect

@@ -1,1 +1,0 @@
-"""Continuous treatments: the dose-response curve and the average derivative."""
