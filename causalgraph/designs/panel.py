@@ -35,6 +35,7 @@ class PanelMethod(Method):
 
     strategies: ClassVar[tuple[str, ...]] = ("panel",)
     targets: ClassVar[tuple[str, ...]] = ("att",)
+    has_own_variance: ClassVar[bool] = True
 
     def prepare(self, request: Request) -> PanelData:
         design, options = request.estimand, request.options

@@ -135,10 +135,9 @@ def answer(request: Request) -> Effect:
 
 def _answer(request: Request, analysis: Analysis) -> Effect:
     """The effect and its groups, on data whose blanks need no imputing."""
+    if getattr(analysis, "has_own_variance", False):
+        _refuse_complex_design(request)
     groupings = [Grouping.of(request, column) for column in request.options.groupings]
-    if request.estimand.strategy in ("panel", "discontinuity", "network"):
-        _refuse_two_way(request)
-        _refuse_strata(request)
     sample = analysis.prepare(request)
     fit = analysis.fit(sample, request)
     effect = conclude(request, among_eligible(fit, request))
@@ -159,10 +158,6 @@ def conclude(request: Request, fit: Fit) -> Effect:
     caveats = judge_positivity(fit, partial(_remedies, request))
     value, gradient = fit.contrast(options.scale)
     covariance = fit.covariance(gradient)
-    if len(covariance.clusters) < 2:
-        _refuse_two_way(request)
-    if not covariance.strata:
-        _refuse_strata(request)
     interval = wald(value, covariance.se[0], options.level, covariance.df[0])
     interval = fit.refine(interval, covariance, options)
     related = {name: _related(request, name, each) for name, each in fit.related.items()}
@@ -245,16 +240,14 @@ def _related(request: Request, name: str, fit: Fit | CausalGraphError) -> Effect
         return type(error)(f"The {name} cannot be estimated. {error}")
 
 
-def _refuse_two_way(request: Request) -> None:
+def _refuse_complex_design(request: Request) -> None:
+    """Refuse two-way clusters and survey strata, which only `sandwich` allows for."""
     if len(names := request.options.clusters) == 2:
         raise MethodError(
             f"cluster={names} cannot be honoured: {type(request.method).__name__} on a "
             f"{request.estimand.strategy} estimand clusters in one way only. Name one column, "
             f"such as cluster={names[0]!r}."
         )
-
-
-def _refuse_strata(request: Request) -> None:
     if (name := request.options.survey_strata) is not None:
         raise MethodError(
             f"survey_strata={name!r} cannot be honoured: {type(request.method).__name__} on a "

@@ -141,6 +141,7 @@ class Analysis(Protocol):
     """The two steps of the pipeline that differ between methods.
 
     A method is its own analysis. One that a design wraps, as a network does, is not.
+    Either sets `has_own_variance` if the covariance of its fit is not that of `sandwich`.
     """
 
     def prepare(self, request: Request) -> Any:
@@ -158,6 +159,7 @@ class Method:
     targets: ClassVar[tuple[str, ...]] = ("ate", "att", "atc")  # the first is its default
     streams: ClassVar[bool] = False  # it works on data that are read a part at a time
     absorbs: ClassVar[bool] = False  # it takes categories of any number of levels
+    has_own_variance: ClassVar[bool] = False  # so it refuses two-way clusters and survey strata
     checks: ClassVar[tuple[str, ...]] = ()  # the names of those that `refute` runs by default
 
     @property

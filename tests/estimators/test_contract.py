@@ -109,6 +109,19 @@ def test_the_order_of_rows_and_columns_and_the_index_do_not_matter(name, strateg
 
 
 @every_method
+def test_two_way_clusters_and_strata_reach_the_variance_or_are_refused(name, strategy):
+    estimand = estimand_of(strategy)
+    data = data_for(strategy).assign(a=lambda d: d.unit % 37, b=lambda d: d.unit % 8)
+    for keywords in ({"cluster": ["a", "b"]}, {"survey_strata": "b"}):
+        if getattr(estimand, "analysis", METHODS[name]).has_own_variance:
+            with pytest.raises(cg.MethodError, match="cannot be honoured"):
+                cg.estimate(estimand, data, METHODS[name], **keywords)
+        else:
+            found = cg.estimate(estimand, data, METHODS[name], **keywords).covariance
+            assert found.clusters == (37, 8) or found.strata == 8
+
+
+@every_method
 def test_units_and_offsets_do_not_matter(name, strategy):
     data = data_for(strategy)
     offset = 0 if strategy == "discontinuity" else 1.7e9  # its cutoff stays at 0

@@ -58,6 +58,7 @@ class LocalPolynomial(Method):
 
     strategies: ClassVar[tuple[str, ...]] = ("discontinuity",)
     targets: ClassVar[tuple[str, ...]] = ("local",)
+    has_own_variance: ClassVar[bool] = True
     checks: ClassVar[tuple[str, ...]] = ("bunching", "placebo_cutoffs", "bandwidth_sensitivity")
 
     bandwidth: float | None = None

@@ -115,6 +115,8 @@ def _covariance(
 class NetworkAnalysis:
     """An adjusting method run twice: for a unit's own treatment, and for its exposure."""
 
+    has_own_variance = True
+
     def prepare(self, request: Request) -> Sample:
         """The rows, as the method reads them."""
         if request.method.name == "conditioning":
