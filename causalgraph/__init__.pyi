@@ -1,11 +1,11 @@
-from .designs.did.method import DiffInDiff as DiffInDiff
+from .designs.did import DiffInDiff as DiffInDiff
 from .designs.discontinuity import LocalPolynomial as LocalPolynomial
 from .designs.frontdoor import Frontdoor as Frontdoor
 from .designs.iv import TwoStage as TwoStage
 from .designs.network import Network as Network
 from .designs.pathways.general import PlugIn as PlugIn
-from .designs.synthetic.method import SyntheticControl as SyntheticControl
-from .designs.synthetic.method import SyntheticDiD as SyntheticDiD
+from .designs.synthetic import SyntheticControl as SyntheticControl
+from .designs.synthetic import SyntheticDiD as SyntheticDiD
 from .errors import CausalGraphError as CausalGraphError
 from .errors import CausalGraphWarning as CausalGraphWarning
 from .errors import DataError as DataError

@@ -40,9 +40,9 @@ _MODULES = {
     "Frontdoor": "designs.frontdoor",
     "PlugIn": "designs.pathways.general",
     "LocalPolynomial": "designs.discontinuity",
-    "DiffInDiff": "designs.did.method",
-    "SyntheticControl": "designs.synthetic.method",
-    "SyntheticDiD": "designs.synthetic.method",
+    "DiffInDiff": "designs.did",
+    "SyntheticControl": "designs.synthetic",
+    "SyntheticDiD": "designs.synthetic",
 }
 _CLASS_NAMES = {snake_case(name): name for name in _MODULES}
 METHOD_NAMES = tuple(_CLASS_NAMES)

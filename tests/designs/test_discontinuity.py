@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from causalgraph.designs.discontinuity.sides import Side
+from causalgraph.designs.local_polynomial import Side
 from tests.simulations import discontinuity
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")

@@ -6,7 +6,7 @@ import pytest
 from scipy.optimize import nnls
 
 import causalgraph as cg
-from causalgraph.designs.synthetic.weights import closest_mix
+from causalgraph.designs.synthetic import closest_mix
 from tests.simulations.panels import DESIGN, SYNTHETIC, factors, frame
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.errors.CausalGraphWarning")

@@ -12,9 +12,13 @@ import pandas as pd
 
 from causalgraph.data.block import Floats
 from causalgraph.designs.discontinuity import DiscontinuityEffect
-from causalgraph.designs.discontinuity.bandwidth import FEWEST_ROWS, choose_window
-from causalgraph.designs.discontinuity.density import density_jump
-from causalgraph.designs.discontinuity.jump import Jump, jump_at
+from causalgraph.designs.local_polynomial import (
+    FEWEST_ROWS,
+    Jump,
+    choose_window,
+    density_jump,
+    jump_at,
+)
 from causalgraph.display.text import number, p_is
 from causalgraph.errors import DataError
 from causalgraph.estimators.effect import Effect

@@ -12,9 +12,8 @@ import pandas as pd
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.edges import Ties
 from causalgraph.data.sample import Sample
+from causalgraph.designs.neighbours import Neighbours, neighbours_of, network_hac
 from causalgraph.designs.network import Network
-from causalgraph.designs.network.dependence import network_hac
-from causalgraph.designs.network.neighbours import Neighbours, neighbours_of
 from causalgraph.display.text import p_is
 from causalgraph.errors import advised
 from causalgraph.estimators.adjustment import AdjustedEffect

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from causalgraph.designs.synthetic.method import FEWEST_BEFORE, SyntheticEffect
+from causalgraph.designs.synthetic import FEWEST_BEFORE, SyntheticEffect
 from causalgraph.display.text import number, p_is
 from causalgraph.errors import advised
 from causalgraph.estimators.effect import Effect

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from causalgraph.designs.did.method import DiffInDiffEffect
+from causalgraph.designs.did import DiffInDiffEffect
 from causalgraph.display.text import number, p_is
 from causalgraph.estimators.effect import Effect
 from causalgraph.refutation.check import Check, Trial

@@ -6,8 +6,7 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from causalgraph.designs.network.dependence import near_products, network_hac
-from causalgraph.designs.network.neighbours import Neighbours
+from causalgraph.designs.neighbours import Neighbours, near_products, network_hac
 from causalgraph.inference.covariance import Covariance
 
 

@@ -1,1 +1,0 @@
-"""Difference in differences, with one start or several (Callaway and Sant'Anna 2021)."""

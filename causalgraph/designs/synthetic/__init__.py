@@ -1,1 +1,0 @@
-"""Synthetic control and synthetic difference in differences, with permutation inference."""
