@@ -42,9 +42,9 @@ from .models import Spline as Spline
 from .models import Stepwise as Stepwise
 from .refutation import checks as checks
 from .refutation.check import Check as Check
+from .refutation.check import Verdict as Verdict
 from .refutation.refute import refute as refute
 from .refutation.sensitivity import sensitivity as sensitivity
-from .refutation.verdict import Verdict as Verdict
 from .reporting import report as report
 from .structural import Additive as Additive
 from .structural import Bernoulli as Bernoulli

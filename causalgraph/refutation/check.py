@@ -1,18 +1,142 @@
-"""The base class of the checks, and the test that several of them share."""
+"""What all checks share: their verdicts, their base class, and the rows that they work on."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from inspect import getattr_static
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 import numpy as np
+import pandas as pd
 
+from causalgraph.data.block import Block, ByRow, Floats, Ints
+from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.chances import TARGETS
+from causalgraph.display.axes import CONTROL, TREATED, axes, label
+from causalgraph.display.text import Printable
+from causalgraph.errors import MethodError, listing, require_choice, suggestion
+from causalgraph.estimators.adjustment import AdjustedFit
+from causalgraph.estimators.aipw import DoublyRobust, fit_outcomes
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.method import Fit
+from causalgraph.estimators.method import Fit, Request
 from causalgraph.inference.intervals import two_sided
-from causalgraph.refutation.verdict import Verdict
-from causalgraph.values import snake_case
+from causalgraph.models.fitted import Fitted
+from causalgraph.values import Result, plain, snake_case
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Status = Literal["passed", "failed", "inconclusive"]
+
+_HEADINGS = {"failed": "Failed", "passed": "Passed", "inconclusive": "Could not be tested"}
+CAUTION = (
+    "Passing proves no assumption: a hidden confounder can pass every check. A check's p-value is "
+    "about that check, and is no test of the effect."
+)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The estimates on changed data, and where a sound method would centre them."""
+
+    values: tuple[float, ...]
+    expected: float
+    label: str
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict(Printable, Result):
+    """One check's finding. `message` is one plain sentence: what was found, and what to do.
+
+    >>> cg.Verdict("inconclusive", "Nothing could be tested; add a column.")
+    inconclusive: Nothing could be tested; add a column.
+    """
+
+    status: Status
+    message: str
+    statistic: float | None = None
+    p_value: float | None = None
+    table: pd.DataFrame | None = field(default=None, compare=False)  # the detail
+    draws: Draws | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("status", self.status, get_args(Status))
+
+    def sections(self) -> list[str | pd.DataFrame]:
+        return [f"{self.status}: {self.message}", *([] if self.table is None else [self.table])]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The finding as plain values that strict JSON can hold."""
+        names = ("status", "statistic", "p_value", "message")
+        return {name: plain(getattr(self, name)) for name in names}
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw the distribution of `draws` on matplotlib axes, and return them."""
+        if self.draws is None:
+            raise MethodError(
+                "This verdict has no draws to plot. Print it, or plot one that has, such as that "
+                "of PlaceboTreatment."
+            )
+        ax = axes(ax)
+        ax.hist(self.draws.values, bins="sturges", color=CONTROL, alpha=0.6)
+        ax.axvline(self.draws.expected, color=TREATED, label="expected of a sound method")
+        ax.set(xlabel=label(self.draws.label, 70), ylabel="Draws")
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
+        return ax
+
+
+class _NoVerdict(MethodError, KeyError):
+    """Also a KeyError, which `in` and `get` rely on."""
+
+    __str__ = Exception.__str__
+
+
+class Verdicts(Printable, Result, Mapping[str, Verdict]):
+    """The verdicts of one run, by the snake-case names of their checks."""
+
+    def __init__(self, verdicts: Mapping[str, Verdict]) -> None:
+        self._verdicts = dict(verdicts)
+
+    def __getitem__(self, name: str) -> Verdict:
+        if name not in self._verdicts:
+            raise _NoVerdict(
+                f"No check named {name!r} was run.{suggestion(name, self)} "
+                f"Those that were: {listing(self, 20)}."
+            )
+        return self._verdicts[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._verdicts)
+
+    def __len__(self) -> int:
+        return len(self._verdicts)
+
+    @property
+    def passed(self) -> bool:
+        """Whether no check failed."""
+        return not self.having("failed")
+
+    def having(self, status: str) -> tuple[str, ...]:
+        """The names of the checks with this status."""
+        return tuple(name for name, verdict in self.items() if verdict.status == status)
+
+    def summary(self) -> str:
+        """How many checks failed, passed and could not be tested."""
+        counts = (f"{len(self.having(each))} {word.lower()}" for each, word in _HEADINGS.items())
+        return f"Checks: {listing(counts)}."
+
+    def sections(self) -> list[str | pd.DataFrame]:
+        groups = [
+            "\n  ".join([f"{heading}:", *(f"{name}: {self[name].message}" for name in names)])
+            for status, heading in _HEADINGS.items()
+            if (names := self.having(status))
+        ]
+        return [self.summary(), *groups, CAUTION]
+
+    def to_dict(self) -> dict[str, dict[str, Any]]:
+        """Each verdict by name, as plain values that strict JSON can hold."""
+        return {name: verdict.to_dict() for name, verdict in self.items()}
 
 
 @dataclass(frozen=True)
@@ -75,3 +199,85 @@ def p_beyond(gap: float, margin: float, se: float, df: float = np.inf) -> float:
         return float(gap <= margin)
     near, far = (two_sided((gap + sign * margin) / se, df) / 2 for sign in (-1, 1))
     return far + (near if gap > margin else 1 - near)
+
+
+MOST_ROWS = 48_000  # design matrices are kept between fits up to about this size
+_LEAST_IN_ARM = 200
+_MOST_FOR_A_RARE_ARM = 400_000
+
+
+def in_memory(sample: Sample, most: int = MOST_ROWS) -> Sample:
+    """At most about so many of the rows, or more where a rare arm needs them."""
+    for_rarest = _LEAST_IN_ARM * sample.n // max(sample.counts[:2].min(), 1)
+    return sample.thinned(max(most, min(for_rarest, _MOST_FOR_A_RARE_ARM))).held()
+
+
+def on_rows(used: int, given: int) -> str:
+    """A clause, with its leading space, which says that only part of the rows was used."""
+    return f" (on {used:,} of the {given:,} rows)" if used < given else ""
+
+
+def positions(sample: Sample) -> Ints:
+    """Where each row stands in the user's data."""
+    return sample.gather(lambda block: block.row)
+
+
+def treated_clusters(sample: Sample) -> int:
+    """How many clusters there are, if each has one treatment for all its rows; otherwise 0."""
+    if not sample.is_clustered:
+        return 0
+    block = sample.pilot.whole("A check")
+    count, shared = block.shared_by_clusters({sample.treatment: block.t})
+    return count if shared else 0
+
+
+def fetch(request: Request, sample: Sample, optional: Iterable[str]) -> pd.DataFrame:
+    """The sample's rows of the study's own columns, and of the `optional` ones that exist."""
+    weights, clusters = request.options.weights, request.options.design_columns
+    named = [*request.estimand.columns, request.options.duration, weights, *clusters]
+    needed = dict.fromkeys(filter(None, named))
+    table = request.source.table(list(needed), sorted(optional), clusters)
+    return table.fetch(np.sort(positions(sample)))
+
+
+def on_frame(request: Request, frame: pd.DataFrame, **options: Any) -> Request:
+    """The request on a frame from `fetch`, with some options changed."""
+    categorical = tuple(name for name in request.options.categorical if name in frame)
+    changed = replace(request.options, categorical=categorical, by=None, **options)
+    return replace(request, source=request.source.with_rows(frame), options=changed)
+
+
+def influence_of(fit: Fit, scale: str) -> ByRow:
+    """Each row's influence on a fit's effect, or on its logarithm."""
+    gradient, influence = fit.contrast(scale)[1], fit.estimates.influence
+    return lambda block: gradient @ influence(block)
+
+
+def spare_name(name: str, taken: Container[Any]) -> str:
+    """A name for a derived column or node that is none of the user's."""
+    return spare_name(f"{name}'", taken) if name in taken else name
+
+
+def default_estimator(effect: Any) -> DoublyRobust:
+    """The default estimator, with any of its models that the effect has already chosen."""
+    default, own = DoublyRobust(), effect.method
+    roles = ("propensity", "outcome")
+    shared = [role for role in roles if getattr(own, role, None) == getattr(default, role)]
+    return replace(default, **{role: getattr(effect.fit.frozen, role) for role in shared})
+
+
+def outcome_models(fit: AdjustedFit) -> Sequence[Fitted]:
+    """A fit's outcome model for each of the two arms, even the target's own; or that of a dose."""
+    models = fit.nuisance["outcome"]
+    if len(models) > 1 or not fit.sample.arms:
+        return models
+    everyone = replace(fit.task, target=TARGETS["ate"])
+    return list(fit_outcomes(fit.sample, models[0].frozen(), everyone).values())
+
+
+def at_own_treatment(models: Sequence[Fitted], block: Block) -> Floats:
+    """Each row's prediction from `outcome_models`; its outcome itself, if it is in a third arm."""
+    predicted: list[Floats] = [model.predict(block)[0] for model in models]
+    if len(models) == 1:
+        return predicted[0]
+    return np.select([block.t == 0, block.t == 1], predicted, block.y)

@@ -18,8 +18,7 @@ from causalgraph.errors import (
 )
 from causalgraph.estimators.effect import Effect
 from causalgraph.refutation import checks as built_in
-from causalgraph.refutation.check import Check, Trial
-from causalgraph.refutation.verdict import Verdict, Verdicts
+from causalgraph.refutation.check import Check, Trial, Verdict, Verdicts
 from causalgraph.values import snake_case
 
 AnyCheck = Check | str | Callable[[Effect], Verdict]

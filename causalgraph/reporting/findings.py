@@ -14,8 +14,8 @@ from causalgraph.errors import CausalGraphError, MethodError
 from causalgraph.estimators.comparison import adjusted_p_values
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Method
+from causalgraph.refutation.check import Verdicts
 from causalgraph.refutation.sensitivity import Sensitivity
-from causalgraph.refutation.verdict import Verdicts
 from causalgraph.targeting.heterogeneity import Heterogeneity
 from causalgraph.targeting.policy import Policy
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from causalgraph.errors import MethodError, listing
 from causalgraph.estimators.dose_response import DoseResponse
 from causalgraph.estimators.effect import Effect
+from causalgraph.refutation.check import Verdicts
 from causalgraph.refutation.sensitivity import Sensitivity
-from causalgraph.refutation.verdict import Verdicts
 from causalgraph.reporting import methods, results
 from causalgraph.reporting.figures import as_svg
 from causalgraph.reporting.findings import Finding, Origin, gather

@@ -18,7 +18,7 @@ from causalgraph.display.text import capitalised, fixed
 from causalgraph.errors import in_prose
 from causalgraph.estimators.effect import Effect
 from causalgraph.inference.intervals import Interval
-from causalgraph.refutation.verdict import CAUTION
+from causalgraph.refutation.check import CAUTION
 from causalgraph.reporting.figures import as_svg
 from causalgraph.reporting.findings import Finding, if_any, in_words
 from causalgraph.reporting.parts import Figure, Part, Table, Text, printed

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from causalgraph.refutation.rows import influence_of
+from causalgraph.refutation.check import influence_of
 from tests.simulations.studies import SIMULATED, estimand_for, expit, simulated
 
 ESTIMAND = estimand_for(["a", "flag"])

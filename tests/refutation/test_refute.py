@@ -14,7 +14,7 @@ import pytest
 
 import causalgraph as cg
 from causalgraph.display.text import number
-from causalgraph.refutation import rows
+from causalgraph.refutation.check import in_memory
 from causalgraph.refutation.refute import CHECK_NAMES, ERROR_RATE, check_class
 from tests.simulations.refutation import CLASSIC, ESTIMAND, study
 
@@ -162,7 +162,7 @@ def test_a_large_sample_is_thinned_and_the_verdict_says_so():
     assert "of the 4,000 rows" in verdict.message
     assert f"the reported estimate is {number(effect.value)}" in verdict.message
     assert "estimate itself" not in verdict.message
-    assert rows.in_memory(effect.sample, 10).counts.min() > 150
+    assert in_memory(effect.sample, 10).counts.min() > 150
 
 
 def test_a_dose_several_levels_and_a_network_are_checked():

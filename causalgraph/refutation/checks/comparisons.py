@@ -23,18 +23,21 @@ from causalgraph.graph.d_separation import minimal_separator
 from causalgraph.identification import Estimand
 from causalgraph.identification.backdoor import Backdoor
 from causalgraph.inference.covariance import standard_error
-from causalgraph.refutation.check import Check, Trial, offers, p_beyond
-from causalgraph.refutation.rows import (
+from causalgraph.refutation.check import (
+    Check,
+    Trial,
+    Verdict,
     default_estimator,
     fetch,
     in_memory,
     influence_of,
+    offers,
     on_frame,
     on_rows,
+    p_beyond,
     positions,
     spare_name,
 )
-from causalgraph.refutation.verdict import Verdict
 
 _MOST_SETS = 4
 

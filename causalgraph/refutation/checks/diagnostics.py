@@ -17,9 +17,15 @@ from causalgraph.estimators.effect import Effect
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
 from causalgraph.models.basis import NUMBER, Feature, feature_name, features_of
-from causalgraph.refutation.check import Check, Trial, offers, p_beyond
-from causalgraph.refutation.rows import treated_clusters
-from causalgraph.refutation.verdict import Status, Verdict
+from causalgraph.refutation.check import (
+    Check,
+    Status,
+    Trial,
+    Verdict,
+    offers,
+    p_beyond,
+    treated_clusters,
+)
 
 _LIMIT = 0.1  # Austin (2009)
 _LIMIT_BEFORE_CORRECTION = 0.25  # what a linear regression can be trusted to remove (Rubin 2001)

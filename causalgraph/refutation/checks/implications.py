@@ -23,10 +23,20 @@ from causalgraph.graph import Graph
 from causalgraph.graph.d_separation import Independence
 from causalgraph.identification import Estimand, identify
 from causalgraph.identification.estimand import Pathway, Strategy
-from causalgraph.refutation.check import Check, Trial, offers
+from causalgraph.refutation.check import (
+    Check,
+    Status,
+    Trial,
+    Verdict,
+    fetch,
+    in_memory,
+    offers,
+    on_frame,
+    on_rows,
+    positions,
+    spare_name,
+)
 from causalgraph.refutation.independence import Residuals, dependence
-from causalgraph.refutation.rows import fetch, in_memory, on_frame, on_rows, positions, spare_name
-from causalgraph.refutation.verdict import Status, Verdict
 
 _SUGGESTIVE = 0.2  # a second link with a lower p-value bars calling the first harmless
 

@@ -18,9 +18,16 @@ from causalgraph.display.progress import progress
 from causalgraph.display.text import number
 from causalgraph.errors import CausalGraphError, Message, MethodError, require_whole
 from causalgraph.estimators.adjustment import AdjustingMethod
-from causalgraph.refutation.check import Check, Trial, p_beyond
-from causalgraph.refutation.rows import in_memory, on_rows, treated_clusters
-from causalgraph.refutation.verdict import Draws, Verdict
+from causalgraph.refutation.check import (
+    Check,
+    Draws,
+    Trial,
+    Verdict,
+    in_memory,
+    on_rows,
+    p_beyond,
+    treated_clusters,
+)
 
 _SUBSET = 0.8
 

@@ -14,16 +14,18 @@ from causalgraph.display.text import number
 from causalgraph.errors import advised
 from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.inference.covariance import standard_error
-from causalgraph.refutation.check import Trial, offers, p_beyond
-from causalgraph.refutation.checks.refits import Refitter, Refitting
-from causalgraph.refutation.rows import (
+from causalgraph.refutation.check import (
     MOST_ROWS,
+    Trial,
+    Verdict,
     at_own_treatment,
     default_estimator,
     influence_of,
+    offers,
     outcome_models,
+    p_beyond,
 )
-from causalgraph.refutation.verdict import Verdict
+from causalgraph.refutation.checks.refits import Refitter, Refitting
 
 
 @dataclass(frozen=True)

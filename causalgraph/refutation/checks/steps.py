@@ -12,8 +12,7 @@ from causalgraph.data.block import Block, Floats
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
 from causalgraph.models.basis import NUMBER, feature_name, features_of
-from causalgraph.refutation.check import Check, Trial, p_beyond
-from causalgraph.refutation.verdict import Verdict
+from causalgraph.refutation.check import Check, Trial, Verdict, p_beyond
 
 _LIMIT = 0.1  # Austin (2009)
 

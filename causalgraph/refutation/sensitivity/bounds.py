@@ -32,8 +32,7 @@ from causalgraph.inference.intervals import quantile
 from causalgraph.models import Linear
 from causalgraph.models.basis import read_terms
 from causalgraph.models.model import Plain, is_flexible
-from causalgraph.refutation.check import offers
-from causalgraph.refutation.rows import at_own_treatment, default_estimator, outcome_models
+from causalgraph.refutation.check import at_own_treatment, default_estimator, offers, outcome_models
 
 Basis = Literal["least_squares", "riesz", "mediator"]
 
