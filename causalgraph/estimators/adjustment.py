@@ -181,9 +181,21 @@ class AdjustedFit(Fit):
         """Each row's weight in each of the values."""
         raise NotImplementedError
 
+    @property
+    def ends(self) -> Sequence[Any]:
+        """The levels or doses compared, the control first; None for one more unit of a dose."""
+        doses = self.task.doses
+        return self.sample.arms or ((None, None) if doses is None else doses.tolist())
+
     def compared(self) -> str:
         """What is compared, in words."""
-        raise NotImplementedError
+        sample, name = self.sample, self.sample.label(self.sample.treatment)
+        if sample.arms:
+            return sample.comparison()
+        if self.task.doses is None:
+            unit = sample.units.get(sample.treatment, "unit").removesuffix("s")
+            return f"one more {unit} of {name}"
+        return f"{name} = {self.ends[-1]:.12g} against {self.ends[0]:.12g}"
 
     def whom(self) -> str:
         """The target among the rows used, with the clauses that narrowed those."""
@@ -261,6 +273,22 @@ class AdjustedEffect(Effect):
     def sample(self) -> Sample:
         """The rows that the method was given."""
         return self.fit.given
+
+    @property
+    def treated(self) -> Any:
+        """The level or dose that counts as treated; None for one more unit of a dose."""
+        return self.fit.ends[1]
+
+    @property
+    def control(self) -> Any:
+        """The level or dose that it is compared with."""
+        return self.fit.ends[0]
+
+    @property
+    def means(self) -> dict[Any, float]:
+        """The target's mean outcome under each of the two; empty for a slope."""
+        values = self.fit.values.tolist()
+        return dict(zip(self.fit.ends, values, strict=False)) if len(values) > 1 else {}
 
     def details(self) -> dict[str, Any]:
         return {"treated": self.treated, "control": self.control, "means": self.means}

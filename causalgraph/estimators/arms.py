@@ -54,21 +54,6 @@ class ArmEffect(AdjustedEffect):
     fit: ArmFit
 
     @property
-    def treated(self) -> Any:
-        """The level that counts as treated."""
-        return self.sample.arms[1]
-
-    @property
-    def control(self) -> Any:
-        """The level that it is compared with."""
-        return self.sample.arms[0]
-
-    @property
-    def means(self) -> dict[Any, float]:
-        """The target's mean outcome under each of the two levels."""
-        return dict(zip(self.sample.arms, self.fit.values.tolist(), strict=False))
-
-    @property
     def weights(self) -> pd.Series[float] | None:
         """Each row's weight, 0 if it was left out. Each arm's add up to the target's size."""
         weights, target, count = self.fit.weights, self.fit.task.target, len(self.sample.arms)
@@ -154,9 +139,6 @@ class ArmFit(AdjustedFit):
             restrictions=found.restrictions + self.restrictions,
             caveats=found.caveats + self.caveats,
         )
-
-    def compared(self) -> str:
-        return self.sample.comparison()
 
     def group_weights(self) -> ByRow:
         weights, count = self.weights or (lambda block: block.w * block.r), len(self.values)

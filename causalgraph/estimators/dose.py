@@ -64,22 +64,6 @@ class DoseEffect(AdjustedEffect):
         overlap = {"overlap": "The doses expected of rows that got low and high ones."}
         return {**Effect.plot_kinds, **(balance if self.fit.is_robust else {}), **overlap}
 
-    @property
-    def treated(self) -> Any:
-        """The dose that counts as treated; None for the effect of one more unit."""
-        return self.request.options.treated
-
-    @property
-    def control(self) -> Any:
-        """The dose that it is compared with."""
-        return self.request.options.control
-
-    @property
-    def means(self) -> dict[float, float]:
-        """Everyone's mean outcome under each of the two doses, if two were named."""
-        doses = [] if self.fit.doses is None else self.fit.doses.tolist()
-        return dict(zip(doses, self.fit.values.tolist(), strict=False))
-
     def describe(self) -> str:
         """A methods paragraph, in place of the method's own, which speaks of two groups."""
         return self.fit.describe()
@@ -138,12 +122,6 @@ class DoseFit(AdjustedFit):
             groups=np.eye(len(mix), dtype=bool),
         )
         return self.covariance_of(found)
-
-    def compared(self) -> str:
-        name, doses = self.sample.label(self.sample.treatment), self.doses
-        if doses is None:
-            return f"one more unit of {name}"
-        return f"{name} = {doses[-1]:.12g} against {doses[0]:.12g}"
 
     def support(self) -> Sequence[Support]:
         return [self.positivity.support(self.doses)]

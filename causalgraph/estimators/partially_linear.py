@@ -169,21 +169,6 @@ class PartiallyLinearEffect(AdjustedEffect):
 
     fit: PartiallyLinearFit
 
-    @property
-    def treated(self) -> Any:
-        """The level or dose that counts as treated; None for one more unit of a dose."""
-        return self.fit.ends[1]
-
-    @property
-    def control(self) -> Any:
-        """The level or dose that it is compared with."""
-        return self.fit.ends[0]
-
-    @property
-    def means(self) -> dict[Any, float]:
-        """Nothing: a slope compares no two means."""
-        return {}
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PartiallyLinearFit(AdjustedFit):
@@ -191,20 +176,6 @@ class PartiallyLinearFit(AdjustedFit):
 
     result: Any = PartiallyLinearEffect
     residuals: Residuals
-
-    @property
-    def ends(self) -> Sequence[Any]:
-        """The control and the treated level or dose, if two are compared."""
-        doses = self.task.doses
-        return self.sample.arms or ((None, None) if doses is None else doses.tolist())
-
-    def compared(self) -> str:
-        name, (control, treated) = self.sample.treatment, self.ends
-        if treated is None:
-            unit = self.sample.units.get(name, "unit").removesuffix("s")
-            return f"one more {unit} of {self.sample.label(name)}"
-        form = "" if self.sample.arms else "g"
-        return f"{self.sample.label(name)} = {treated:{form}} against {control:{form}}"
 
     def whom(self) -> str:
         rows = " ".join([f"the {self.n:,} rows", *self.restrictions])
