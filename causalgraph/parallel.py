@@ -37,7 +37,9 @@ else:
         def __get__(self, instance, owner=None):
             if instance is None:
                 return self
-            return vars(instance).setdefault(self.attrname, self.func(instance))
+            # This replaces what an override's call of `super()` has just stored.
+            vars(instance)[self.attrname] = value = self.func(instance)
+            return value
 
 
 def threads() -> int:

@@ -226,6 +226,13 @@ def test_a_pickle_is_checked_and_reported(scale):
     pyplot.close("all")
 
 
+@pytest.mark.parametrize("method", [None, QUICK])
+def test_a_checks_refit_allows_for_censoring_too(method):
+    effect = cg.estimate(ESTIMAND, DATA, method, **KEYWORDS)
+    again = effect.fit.frozen.solve(effect.fit.given, effect.fit.task)
+    assert again.values == pytest.approx(effect.fit.values, 1e-3)
+
+
 def test_the_command_line_and_the_study_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     DATA.to_csv("data.csv", index=False)
