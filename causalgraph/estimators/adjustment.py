@@ -208,11 +208,12 @@ class AdjustedFit(Fit):
 
     def described(self, options: Options) -> Self:
         """The fit with its comparison and population in words."""
+        names = self.given.covariates
         return replace(
             self,
             comparison=self.compared(),
             population=self.whom() + whose_rows(self.given, options),
-            notes=self.notes + _unmodelled(self.method, self.given),
+            notes=self.notes + unmodelled(self.method, names, (*names, self.given.treatment)),
         )
 
     @cached_property
@@ -309,12 +310,11 @@ def _require_outcomes(sample: Sample, task: Task) -> None:
             )
 
 
-def _unmodelled(method: AdjustingMethod, sample: Sample) -> tuple[str, ...]:
-    """A note if given terms leave a covariate out: users take them for extra terms."""
+def unmodelled(method: Any, needed: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    """A note if given terms leave out a `needed` column: users take them for extra terms."""
     given = [getattr(each, "terms", None) for each in method.models() or [method]]
-    known = (*sample.covariates, sample.treatment)
     used = {name for terms in given for term in read_terms(terms, known) for name in term}
-    absent = [name for name in sample.covariates if name not in used]
+    absent = [name for name in needed if name not in used]
     note = f"No given term holds {listing(absent)}, which the graph says must be adjusted for."
     return (note,) if absent else ()
 
