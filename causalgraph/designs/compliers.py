@@ -1,8 +1,13 @@
-"""What an instrument and a fuzzy discontinuity share: an effect that is a ratio of two effects."""
+"""The effect on compliers, which an instrument and a fuzzy discontinuity both estimate.
+
+It is a ratio, and Wald's interval falls short where the denominator is noisy. Anderson and Rubin's
+confidence set does not: at the true effect, outcome - effect * treatment is unrelated to the
+instruments however weak they are.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from numbers import Real
@@ -10,111 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats
+from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.display.text import number
 from causalgraph.errors import MethodError, listing
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Options, Request
 from causalgraph.inference.intervals import Interval
+from causalgraph.parallel import cached_property
 
-Pieces = tuple[tuple[float, float], ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Moments:
-    """Each instrument's product with the residual at `value`, and with the treatment."""
-
-    value: float
-    residual: Floats
-    treatment: Floats
-    covariance: Floats  # of the residual's products, then the treatment's
-
-    def statistic(self, effect: float) -> float:
-        """How far the products are from 0 at this effect: about chi-squared at the true one."""
-        mix = [0.0, 1.0] if np.isinf(effect) else [1.0, self.value - effect]
-        products = mix[0] * self.residual + mix[1] * self.treatment
-        covariance = np.einsum("a,aibj,b->ij", mix, self._by_part(self.covariance), mix)
-        return float(products @ solve(covariance, products))
-
-    def accepted(self, critical: float) -> Pieces:
-        """The ranges of effects whose statistic is at most `critical`."""
-        pieces: list[tuple[float, float]] = []
-        for low, high in pairwise([-np.inf, *self._crossings(critical), np.inf]):
-            inside = (low + high) / 2 if np.isfinite([low, high]).all() else np.inf
-            if self.statistic(inside) <= critical:
-                pieces.append((low, high))
-        return merged(pieces)
-
-    def p_value(self, pieces: Pieces, tail: Callable[[float], float]) -> float:
-        """The level at which the span of the set reaches 0: both signs must then be accepted."""
-        around = self.value + self._unit * np.tan(np.linspace(-1.5, 1.5, 31))
-        inner = [(low + high) / 2 for low, high in pieces if np.isfinite([low, high]).all()]
-        effects = np.array([0.0, -np.inf, np.inf, *around, *inner])
-        statistics = np.array([self.statistic(effect) for effect in effects])
-        return tail(max(statistics[effects <= 0].min(), statistics[effects >= 0].min()))
-
-    def disagreement(self) -> float:
-        """The least statistic of any effect: a Hansen's J that weakness cannot inflate."""
-        best, reach, least = 0.0, np.pi / 2, np.inf
-        for count in (33, *[9] * 8):  # a grid of angles, which then closes in on its best point
-            angles = best + np.linspace(-reach, reach, count)
-            found = [self.statistic(effect) for effect in self.value + self._unit * np.tan(angles)]
-            best, reach, least = angles[np.argmin(found)], angles[1] - angles[0], min(found)
-        return least
-
-    @property
-    def support(self) -> float:
-        """The first stage's strength were it pure chance: at most the rows that it rests on."""
-        count = len(self.treatment)
-        chance = self.covariance[count:, count:].trace() / count
-        return float(self.treatment @ self.treatment / chance)
-
-    @property
-    def _unit(self) -> float:
-        """An effect of natural size, which keeps the algebra free of the data's units."""
-        residual, treatment = np.diag(self.covariance).reshape(2, -1).sum(axis=1)
-        return float(np.sqrt(residual / treatment))
-
-    def _by_part(self, matrix: Floats) -> Floats:
-        return matrix.reshape(2, len(self.residual), 2, len(self.residual))
-
-    def _crossings(self, critical: float) -> list[float]:
-        """Where the statistic equals `critical`: the roots of a quadratic in matrices."""
-        from scipy.linalg import eigvals
-
-        count = len(self.residual)
-        products = np.append(self.residual, self.treatment)
-        units = np.repeat([1, self._unit], count) / np.sqrt(self.covariance[:count, :count].trace())
-        slack = (critical * self.covariance - np.outer(products, products)) * np.outer(units, units)
-        parts, one, zero = self._by_part(slack), np.eye(count), np.zeros((count, count))
-        roots = eigvals(
-            np.block([[zero, one], [-parts[0, :, 0], parts[0, :, 1] + parts[1, :, 0]]]),
-            np.block([[one, zero], [zero, parts[1, :, 1]]]),
-        )
-        real = roots[np.isfinite(roots) & (roots.imag == 0)].real
-        return (self.value + self._unit * np.unique(real)).tolist()  # type: ignore[no-any-return]
-
-
-def solve(covariance: Floats, vector: Floats) -> Floats:
-    """The inverse of a covariance times a vector, leaving out directions that do not vary."""
-    return np.linalg.pinv(covariance, 1e-12, hermitian=True) @ vector
-
-
-def merged(pieces: list[tuple[float, float]]) -> Pieces:
-    """Ranges in order, with those that touch joined.
-
-    >>> merged([(4, 5), (0, 2), (1, 3)])
-    ((0, 3), (4, 5))
-    """
-    joined: list[tuple[float, float]] = []
-    for low, high in sorted(pieces):
-        if joined and low <= joined[-1][1]:
-            joined[-1] = (joined[-1][0], max(high, joined[-1][1]))
-        else:
-            joined.append((low, high))
-    return tuple(joined)
-
+Pieces = tuple[tuple[float, float], ...]  # disjoint ranges, in order
 
 USABLE_F = 10  # below this first-stage F, the estimate itself is badly biased
 
@@ -161,12 +71,11 @@ def refuse_weighted_gaps(request: Request) -> None:
         )
 
 
-def treatment_amount(sample: Sample, options: Options) -> tuple[Callable[[Block], Floats], str]:
-    """Each row's treatment, centred and in steps of what is compared, and that step in words."""
+def treatment_amount(sample: Sample, options: Options) -> tuple[ByRow, str]:
+    """Each row's treatment, as 0 and 1 or in steps of the doses compared, and that in words."""
     name, arms = sample.treatment, sample.arms
     if len(arms) == 2:
-        share = sample.shares[1]
-        return (lambda block: block.t - share), sample.comparison()
+        return (lambda block: 1.0 * block.columns[name]), sample.comparison()
     if name in options.categorical or not all(isinstance(arm, Real) for arm in arms):
         raise MethodError(
             f"The treatment {name!r} has the levels {listing(map(repr, arms))}, and this design "
@@ -174,9 +83,13 @@ def treatment_amount(sample: Sample, options: Options) -> tuple[Callable[[Block]
             "the treatment as an amount."
         )
     step, words = dose_step(name, options)
-    centre = sample.centres[name]
-    doses = np.array(arms, dtype=float)
-    return (lambda block: ((doses[block.t] if arms else block.t) - centre) / step), words
+    centre, doses = sample.centres[name], np.array(arms, dtype=float)
+
+    def amount(block: Block) -> Floats:
+        values = block.columns[name]  # by name, since an instrument may take the treatment's role
+        return ((doses[values] if arms else values) - centre) / step  # type: ignore[no-any-return]
+
+    return amount, words
 
 
 def dose_step(name: str, options: Options) -> tuple[float, str]:
@@ -194,21 +107,89 @@ def dose_step(name: str, options: Options) -> tuple[float, str]:
     return float(ends[0] - ends[1]), f"{options.label(name)} = {ends[0]} against {ends[1]}"
 
 
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Each instrument's product with the residual at `value`, and with the treatment."""
+
+    value: float
+    residual: Floats
+    treatment: Floats
+    covariance: Floats  # of the residual's products, then the treatment's
+
+    def statistics(self, effects: Floats) -> Floats:
+        """The Anderson-Rubin statistic of each effect: about chi-squared at the true one."""
+        angles = np.arctan((effects - self.value) / self._unit)  # an infinite effect has one too
+        mix = np.array([np.cos(angles), -self._unit * np.sin(angles)]).T
+        covariances = np.einsum("ea,aibj,eb->eij", mix, _by_part(self.covariance), mix)
+        return wald_statistic(mix @ np.array([self.residual, self.treatment]), covariances)
+
+    def accepted(self, critical: float) -> Pieces:
+        """The ranges of effects whose statistic is at most `critical`."""
+        ranges = list(pairwise([-np.inf, *self._crossings(critical), np.inf]))
+        statistics = self.statistics(_middles(ranges))
+        return _merged(each for each, s in zip(ranges, statistics, strict=True) if s <= critical)
+
+    def against_zero(self, pieces: Pieces) -> float:
+        """The critical value at which the span of the set reaches 0, by accepting both signs."""
+        around = self.value + self._unit * np.tan(np.linspace(-1.5, 1.5, 31))
+        effects = np.concatenate([[0, -np.inf, np.inf], around, _middles(pieces)])
+        statistics = self.statistics(effects)
+        return float(max(statistics[effects <= 0].min(), statistics[effects >= 0].min()))
+
+    def disagreement(self) -> float:
+        """The least statistic of any effect: Hansen's J in its continuously updated form."""
+        best, reach = 0.0, np.pi / 2
+        for count in (33, *[9] * 8):  # a grid of angles, which then closes in on its best point
+            angles = best + np.linspace(-reach, reach, count)
+            statistics = self.statistics(self.value + self._unit * np.tan(angles))
+            best, reach = angles[statistics.argmin()], angles[1] - angles[0]
+        return float(statistics.min())
+
+    @property
+    def effective_rows(self) -> float:
+        """The first stage's score statistic, which is at most the rows that it rests on."""
+        count = len(self.treatment)
+        noise = self.covariance[count:, count:].trace() / count
+        return float(self.treatment @ self.treatment / noise)
+
+    @cached_property
+    def _unit(self) -> float:
+        """An effect of natural size, which keeps the algebra free of the data's units."""
+        residual, treatment = np.diag(self.covariance).reshape(2, -1).sum(axis=1)
+        return float(np.sqrt(residual / treatment))
+
+    def _crossings(self, critical: float) -> list[float]:
+        """Where the statistic equals `critical`: the roots of a quadratic eigenvalue problem."""
+        from scipy.linalg import eigvals
+
+        count = len(self.residual)
+        products = np.append(self.residual, self.treatment)
+        units = np.repeat([1, self._unit], count) / np.sqrt(self.covariance[:count, :count].trace())
+        slack = (critical * self.covariance - np.outer(products, products)) * np.outer(units, units)
+        parts, one, zero = _by_part(slack), np.eye(count), np.zeros((count, count))
+        roots = eigvals(
+            np.block([[zero, one], [-parts[0, :, 0], parts[0, :, 1] + parts[1, :, 0]]]),
+            np.block([[one, zero], [zero, parts[1, :, 1]]]),
+        )
+        real = roots[np.isfinite(roots) & (roots.imag == 0)].real
+        return sorted({*(self.value + self._unit * real).tolist()})
+
+
 def weak_inference(
     usual: Interval, moments: Moments, critical: float, tail: Callable[[float], float]
 ) -> tuple[Interval, Pieces, str]:
     """The usual inference with Anderson and Rubin's set in its place, and the set in words."""
     pieces = moments.accepted(critical)
-    p_value = moments.p_value(pieces, tail)
+    p_value = tail(moments.against_zero(pieces))
     words = "Anderson and Rubin's, which covers at any strength"
     # Instruments that disagree shrink the set, even to nothing. That is no gain in precision.
     if len(moments.residual) > 1 and not (
         sum(high - low for low, high in pieces) >= usual.ci[1] - usual.ci[0]
         and pieces[0][0] <= usual.value <= pieces[-1][1]
     ):
-        pieces = merged([*pieces, usual.ci])
+        pieces = _merged([*pieces, usual.ci])
         spans_zero = pieces[0][0] <= 0 <= pieces[-1][1]
-        p_value = max(p_value, usual.p_value, tail(critical) * (1 + 1e-9) * spans_zero)
+        p_value = max(p_value, usual.p_value, tail(critical) * (1 + 1e-9) if spans_zero else 0)
         words += ", joined with the usual one, since the instruments point to differing effects"
     ci = (pieces[0][0], pieces[-1][1])
     if len(pieces) > 1:
@@ -218,3 +199,34 @@ def weak_inference(
     elif np.isinf(ci).all():
         words += "; it rules out no effect at all"
     return replace(usual, ci=ci, p_value=p_value, kind="Anderson-Rubin"), pieces, words
+
+
+def wald_statistic(values: Floats, covariance: Floats) -> Floats:
+    """v' C^-1 v, without the directions that do not vary. Leading axes are batches."""
+    inverse = np.linalg.pinv(covariance, 1e-12, hermitian=True)
+    return np.einsum("...i,...ij,...j", values, inverse, values)  # type: ignore[no-any-return]
+
+
+def _by_part(matrix: Floats) -> Floats:
+    """A matrix of the residual's and the treatment's products, by part and by instrument."""
+    return matrix.reshape(2, len(matrix) // 2, 2, -1)
+
+
+def _middles(ranges: Iterable[tuple[float, float]]) -> Floats:
+    """A point in each range. Both infinities are the same point to the test."""
+    return np.array([(low + high) / 2 if high < np.inf else high for low, high in ranges])
+
+
+def _merged(ranges: Iterable[tuple[float, float]]) -> Pieces:
+    """The ranges in order, with those that touch joined.
+
+    >>> _merged([(4, 5), (0, 2), (1, 3)])
+    ((0, 3), (4, 5))
+    """
+    joined: list[tuple[float, float]] = []
+    for low, high in sorted(ranges):
+        if joined and low <= joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(high, joined[-1][1]))
+        else:
+            joined.append((low, high))
+    return tuple(joined)

@@ -1,14 +1,19 @@
-"""Instruments: the effect on compliers, with an interval that survives a weak first stage."""
+"""Instrumental variables: the effect on compliers, as the reduced form over the first stage.
+
+Two-stage least squares finds both between residuals on the covariates. For one instrument of two
+levels they may instead be AIPW effects (Tan 2006), and then every complier counts equally.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats, Largest, Roles
+from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import PILOT_ROWS, Sample
 from causalgraph.designs.compliers import (
     USABLE_F,
@@ -16,32 +21,29 @@ from causalgraph.designs.compliers import (
     Moments,
     Pieces,
     require_difference,
-    solve,
     treatment_amount,
+    wald_statistic,
     weak_inference,
 )
-from causalgraph.diagnostics.chances import TARGETS, chances, in_arm, recalibrated
+from causalgraph.diagnostics.chances import TARGETS, chances, recalibrated
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.display import plots
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, DataError, MethodError, OverlapError, advised, listing
 from causalgraph.estimators.aipw import fit_outcomes, largest_weight, weighted
-from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Fit, Method, Options, Request, whose_rows
 from causalgraph.estimators.partialling import (
-    Controls,
+    OUTCOME,
+    TREATMENT,
     Decided,
     Nuisance,
-    Residuals,
+    Slope,
     choose_controls,
     decided_by_a_logit,
-    for_few_units,
     modelled,
     numbered_units,
-    orthonormal,
     partial_out,
-    slope_covariance,
     unmodelled,
 )
 from causalgraph.estimators.scores import Scored, Task, scored
@@ -60,535 +62,11 @@ if TYPE_CHECKING:
 # biases the estimate. `python -m benchmarks.instruments threshold` shows why.
 STRONG_F = 200
 STRONG_F_PER_INSTRUMENT = 20
-
-
-class Reference(Protocol):
-    """The distribution of the Anderson-Rubin statistic at the true effect."""
-
-    def tail(self, statistic: float, count: int) -> float:
-        """The p-value of a statistic on so many instruments."""
-
-    def critical(self, level: float, count: int) -> float:
-        """The statistic whose p-value is 1 - level."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Set(Interval):
-    """An interval that spans Anderson and Rubin's confidence set."""
-
-    pieces: Pieces
-
-
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class InstrumentEffect(ComplierEffect):
-    """The effect on compliers: those whose treatment the instruments move."""
-
-    plot_kinds: ClassVar[Mapping[str, str]] = {
-        "first_stage": "The first stage: how the treatment moves with the instruments.",
-        "reduced_form": "The reduced form: how the outcome moves with the instruments.",
-        **Effect.plot_kinds,
-    }
-
-    has_arms: ClassVar[bool] = True
-
-    fit: InstrumentFit
-    first_stage_f: float
-
-    @staticmethod
-    def of(*, fit: InstrumentFit, inference: Interval, **rest: Any) -> InstrumentEffect:
-        """The effect, from what the pipeline found."""
-        return InstrumentEffect(
-            fit=fit,
-            inference=inference,
-            first_stage_f=fit.strength[0],
-            confidence_set=inference.pieces if isinstance(inference, _Set) else (inference.ci,),
-            is_weak=isinstance(inference, _Set),
-            **rest,
-        )
-
-    @property
-    def effective_f(self) -> float:
-        """Montiel Olea and Pflueger's F, which is `first_stage_f` if there is one instrument."""
-        return self.fit.strength[1]
-
-    @property
-    def sample(self) -> Sample:
-        """The rows used."""
-        return self.fit.sample
-
-    def describe(self) -> str:
-        return (
-            f"{self.fit.description} Unless the first stage is strong, the interval is Anderson "
-            "and Rubin's."
-        )
-
-    def details(self) -> dict[str, Any]:
-        return super().details() | {"effective_f": self.effective_f}
-
-    def _draw(self, kind: str, ax: Axes | None) -> Axes:
-        if kind == "effect":
-            return super()._draw(kind, ax)
-        block = self.sample.thinned(PILOT_ROWS).held().whole("The plot")
-        outcome, treatment, x = self.fit.residuals(block)
-        estimand, names = self.estimand, self.estimand.instruments
-        net = ", net of the covariates" if estimand.adjustment else ", less its mean"
-        x_name = f"Treatment predicted by {listing(names)}"
-        if len(names) == 1 and len(self.sample.levels.get(names[0], ())) <= 2:
-            given = block.columns[names[0]] - block.columns[names[0]].mean()
-            x, x_name = x * ((x * block.w) @ given) / (x**2 @ block.w), names[0]
-        y, y_name = treatment, self.sample.label(estimand.treatment)
-        if kind == "reduced_form":
-            y, y_name = outcome, self.outcome_label
-        return plots.stage(x, y, block.w, (x_name + net, y_name + net), ax)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class InstrumentFit(Fit):
-    """The ratio of the reduced form to the first stage, with an interval that suits its strength.
-
-    `joint` stacks the effect with three estimates for each instrument: the reduced form less the
-    effect times the first stage, the first stage as the Anderson-Rubin test sees it, and the
-    first stage as its own F test does.
-    """
-
-    result: Any = InstrumentEffect.of
-    joint: Estimates
-    # The outcome, the treatment, and the instruments' part of the treatment, net of the covariates.
-    residuals: Callable[[Block], Floats]
-    description: str
-
-    @property
-    def joint_covariance(self) -> Covariance:
-        """The covariance of `joint`."""
-        raise NotImplementedError
-
-    @property
-    def reference(self) -> Reference:
-        """What the Anderson-Rubin statistic is compared with."""
-        raise NotImplementedError
-
-    @property
-    def is_narrow(self) -> bool:
-        """Whether the first stage rests on so few rows that its F is no guide."""
-        return False
-
-    def if_strong(self, usual: Interval, level: float) -> Interval:
-        """The interval where the first stage is strong."""
-        return usual
-
-    @property
-    def first_stage(self) -> Floats:
-        """The treatment's response to each instrument."""
-        return self.joint.values[-(len(self.joint.values) // 3) :]
-
-    @property
-    def estimates(self) -> Estimates:
-        return self.joint.transform(self.values, np.eye(1, len(self.joint.values)))
-
-    @cached_property
-    def moments(self) -> Moments:
-        """What the Anderson-Rubin test and Hansen's J are computed from."""
-        used = slice(1, -len(self.first_stage))
-        residual, treatment = np.split(self.joint.values[used], 2)
-        covariance = self.joint_covariance.matrix[used, used]
-        return Moments(self.values[0], residual, treatment, covariance)
-
-    @cached_property
-    def strength(self) -> tuple[float, float]:
-        """The first stage's robust F, and Montiel Olea and Pflueger's effective F."""
-        first, count = self.first_stage, len(self.first_stage)
-        noise = self.joint_covariance.matrix[-count:, -count:]
-        if noise.trace() <= 1e-20 * (first @ first):
-            return np.inf, np.inf
-        return float(first @ solve(noise, first) / count), float(first @ first / noise.trace())
-
-    def covariance(self, gradient: Floats) -> Covariance:
-        found, count = self.joint_covariance, len(self.first_stage)
-        if found.clusters and min(found.clusters) < count + 2:
-            raise DataError(
-                f"{min(found.clusters)} clusters are too few to measure the strength of {count} "
-                f"instrument{'s' * (count > 1)}: that takes {count + 2}. Cluster at a finer level"
-                f"{', or use fewer instruments' * (count > 1)}."
-            )
-        is_noisy = found.se[0] > 1e-12 * abs(self.values[0])  # and not only rounding
-        return replace(found, matrix=found.matrix[:1, :1] * is_noisy, df=found.df[:1])
-
-    def refine(self, interval: Interval, covariance: Covariance, options: Options) -> Interval:
-        (robust_f, effective_f), count = self.strength, len(self.first_stage)
-        strong = max(STRONG_F, STRONG_F_PER_INSTRUMENT * count)
-        remark = f"The first stage's F is {number(robust_f, 3)}"
-        if interval.se and (effective_f < strong or self.is_narrow):
-            test = self.reference
-            critical = test.critical(options.level, count)
-            interval, pieces, words = weak_inference(
-                interval, self.moments, critical, lambda statistic: test.tail(statistic, count)
-            )
-            interval = _Set(**vars(interval), pieces=pieces)
-            if effective_f < USABLE_F:
-                remark += ", too weak for the usual interval"
-            elif effective_f < strong:
-                remark += (
-                    f", and the usual interval can fall short below an effective F of {strong}"
-                )
-            else:
-                remark += ", but from too few rows for the usual interval"
-            remark += f". This one is {words}"
-        else:
-            interval = self.if_strong(interval, options.level)
-        if effective_f < USABLE_F or np.isinf(interval.ci).any():
-            return replace(interval, caveats=(Caveat(f"{remark}.", "instrument"),))
-        return replace(interval, notes=(f"{remark}.", *interval.notes))
-
-
-def unmoved(sample: Sample, instruments: tuple[str, ...]) -> DataError:
-    """The refusal of a first stage that is exactly 0."""
-    return DataError(
-        f"{sample.treatment!r} does not move at all with the instrument "
-        f"{listing(map(repr, instruments))}{held_fixed(sample)}, so its effect cannot be "
-        "estimated. Use another instrument."
-    )
-
-
-def held_fixed(sample: Sample) -> str:
-    """A clause that names the covariates, if there are any."""
-    return f" once {listing(sample.covariates)} are held fixed" if sample.covariates else ""
-
-
 MOST_INSTRUMENTS = 300
-_FEWEST_ROWS = 10
-
-
-@dataclass(frozen=True)
-class ScoreTest:
-    """The distribution of a squared sum over its own sum of squares, which has an upper bound."""
-
-    units: int  # rows or clusters
-    spare: int  # those not spent on coefficients
-    inflation: float  # the small-sample factor that the covariance already holds
-
-    def tail(self, statistic: float, count: int) -> float:
-        """The p-value of a statistic on so many instruments."""
-        from scipy.special import betaincc
-
-        share = np.clip(statistic * self.inflation / self.units, 0, 1)
-        return float(betaincc(count / 2, self.spare / 2, share))
-
-    def critical(self, level: float, count: int) -> float:
-        """The statistic whose p-value is 1 - level."""
-        from scipy.special import betaincinv
-
-        return float(betaincinv(count / 2, self.spare / 2, level)) * self.units / self.inflation
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class LeastSquaresFit(InstrumentFit):
-    """Both stages on orthonormal instruments, with HC1 or CR1 errors."""
-
-    partialled: Residuals  # the outcome, the treatment and the instruments
-    instruments: tuple[str, ...]
-    decided: float  # the share of the instruments' variance that flexible terms explain
-
-    def support(self) -> Sequence[Support]:
-        way_out = "Use an instrument that varies between rows that are otherwise alike."
-        return [Decided.of(self.decided, self.sample, self.instruments, way_out)]
-
-    @cached_property
-    def joint_covariance(self) -> Covariance:
-        found, count = slope_covariance(self.joint, self._factor(1)), len(self.first_stage)
-        scale = np.ones(len(found.matrix))
-        scale[-count:] = np.sqrt(self._factor(count) / self._factor(1))
-        return replace(found, matrix=found.matrix * np.outer(scale, scale))
-
-    @property
-    def reference(self) -> ScoreTest:
-        count, left = len(self.first_stage), self.partialled
-        if not (clusters := min(self.joint_covariance.clusters, default=0)):
-            return ScoreTest(left.rows, left.rows - left.rank - count, self._factor(1))
-        return ScoreTest(clusters, clusters - 1 - count, clusters / (clusters - 1))
-
-    @property
-    def is_narrow(self) -> bool:
-        # An instrument that singles out a few rows fits them exactly.
-        return not self.sample.is_clustered and self.moments.support < _FEWEST_ROWS
-
-    def if_strong(self, usual: Interval, level: float) -> Interval:
-        return for_few_units(usual, self.estimates, self._factor(1), level)
-
-    def _factor(self, slopes: int) -> float:
-        return self.partialled.small_sample_factor(slopes, self.sample)
-
-
-def least_squares(
-    sample: Sample, instruments: tuple[str, ...], amount: ByRow, model: AnyModel, seed: int
-) -> LeastSquaresFit:
-    """Two-stage least squares, with the terms of `model` for the sample's covariates."""
-    centre = sample.centres[sample.outcome]
-    indicators, count = _instrument_columns(sample, instruments)
-
-    def outcome(block: Block) -> Floats:
-        return block.y - centre
-
-    def columns(block: Block) -> Floats:
-        return np.vstack([outcome(block), amount(block), indicators(block)])
-
-    def stages(controls: Controls) -> tuple[Residuals, Floats, Floats]:
-        """The residuals, the instruments' orthonormal axes, and both stages' coefficients."""
-        left = partial_out(sample, controls, columns, 2 + count)
-        axes = orthonormal(left.products[2:, 2:], left.squares[2:])
-        left.require_spare_rows(max(axes.shape[1], 1))
-        if not axes.size:
-            raise DataError(
-                f"The instrument {listing(map(repr, instruments))} does not vary"
-                f"{held_fixed(sample)}, so it can move nothing. Use data in which it does, or "
-                "another instrument."
-            )
-        coef = left.products[:2, 2:] @ axes
-        if coef[1] @ coef[1] <= 1e-18 * left.squares[1]:
-            raise unmoved(sample, instruments)
-        return left, axes, coef
-
-    is_straight = isinstance(model, Linear) or not sample.covariates
-    if is_straight:
-        controls = choose_controls(sample, [Nuisance(model, {})] if sample.covariates else [])
-    else:
-        # Several instruments are modelled as one: the mix of them that moves the treatment.
-        mix = np.ones(1)
-        if count > 1:
-            _, axes, coef = stages(choose_controls(sample, [Nuisance(Linear(), {})]))
-            mix = axes @ coef[1]
-        modelled = {
-            "the instruments": lambda block: mix @ indicators(block),
-            "the treatment": amount,
-            "the outcome": outcome,
-        }
-        controls = choose_controls(sample, [Nuisance(model, modelled)], seed)
-    left, axes, (reduced_form, first_stage) = stages(controls)
-    strength, push = first_stage @ first_stage, axes @ first_stage
-    value = first_stage @ reduced_form / strength
-
-    def residuals(block: Block) -> Floats:
-        return np.vstack([left(block)[:2], push @ left(block)[2:]])
-
-    def influence(block: Block) -> Floats:
-        y, t, moved = residuals(block)
-        error, z = y - value * t, axes.T @ left(block)[2:] * block.w
-        return np.vstack([block.w * moved * error / strength, z * error, z * t, z * (t - moved)])
-
-    decided = 0.0 if is_straight else 1 - strength / (push @ left.within[2:, 2:] @ push)
-    values = np.r_[value, reduced_form - value * first_stage, first_stage, first_stage]
-    return LeastSquaresFit(
-        sample=sample,
-        values=values[:1],
-        joint=Estimates(values, sample, influence, lambda b: b.w * (push @ left(b)[2:])[None] ** 2),
-        residuals=residuals,
-        partialled=left,
-        instruments=instruments,
-        decided=decided,
-        nuisance={
-            "treatment": [left.model_of(1, "the treatment")],
-            "outcome": [left.model_of(0, "the outcome")],
-        },
-        notes=left.notes(),
-        description="Two-stage least squares on all instruments, with a sandwich standard error"
-        + f", holding the covariates fixed by {in_words(model)}" * bool(sample.covariates)
-        + ".",
-    )
-
-
-def _instrument_columns(sample: Sample, names: Sequence[str]) -> tuple[ByRow, int]:
-    """Each number instrument, centred, and an indicator for each level of the others."""
-    codes = {name: np.arange(len(sample.levels[name])) for name in names if name in sample.levels}
-    count, centres = sum(len(codes.get(name, "1")) for name in names), sample.centres
-    if count > MOST_INSTRUMENTS:
-        raise MethodError(
-            f"The levels of {listing(names)} make {count:,} instruments, and the limit is "
-            f"{MOST_INSTRUMENTS}. Group the levels."
-        )
-
-    def column(block: Block, name: str) -> Floats:
-        values = block.columns[name]
-        return values == codes[name][:, None] if name in codes else values - centres[name]
-
-    return lambda block: np.vstack([column(block, name) for name in names], dtype=float), count
-
-
-_ROWS_PER_TERM = 5  # that each of the instrument's levels needs, for models of its own
-
-
-@dataclass(frozen=True)
-class _Student:
-    """The distribution of a squared t statistic."""
-
-    df: float
-
-    def tail(self, statistic: float, count: int) -> float:
-        return two_sided(np.sqrt(statistic), self.df)
-
-    def critical(self, level: float, count: int) -> float:
-        return quantile(level, self.df) ** 2
-
-
-class _InstrumentSupport(Support):
-    """The share of rows that could hardly have had one of the instrument's levels."""
-
-    def caveat(self) -> Caveat:
-        text = f"Overlap is thin: {self.finding}, so the estimate leans on the models there."
-        advice = " target='weighted' gives such rows little weight."
-        return Caveat(advised(f"{text} {self.cause}".rstrip(), advice), "positivity")
-
-    def refusal(self, way_out: str = "") -> OverlapError:
-        text = f"The effect on all compliers cannot be estimated: {self.finding}."
-        return OverlapError(" ".join(filter(None, [text, self.cause, way_out or self.way_out])))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class DoublyRobustFit(InstrumentFit):
-    """A ratio of two AIPW effects. In its sample, the instrument has the treatment's role."""
-
-    reduced_form: ArmFit
-
-    def support(self) -> Sequence[Support]:
-        (found,) = self.reduced_form.support()
-        finding = (
-            f"for {found.unsupported:.1%} of the rows, the covariates all but decide the "
-            f"instrument {self.sample.treatment!r}"
-        )
-        way_out = "Use an instrument that varies between rows that are otherwise alike."
-        others = {"target='weighted'": "weighted"}
-        return [
-            _InstrumentSupport(
-                found.unsupported, finding, found.cause, way_out, alternatives=others
-            )
-        ]
-
-    @cached_property
-    def joint_covariance(self) -> Covariance:
-        return sandwich(self.joint)
-
-    @property
-    def reference(self) -> _Student:
-        return _Student(self.joint_covariance.df[0])
-
-
-def as_arms(sample: Sample, instrument: str) -> Sample | None:
-    """The sample with the instrument's two levels as its arms; None if that does not suit it."""
-    if not sample.covariates:
-        return None
-    levels, high = sample.levels.get(instrument), 1.0
-    if levels is None:
-        ends = sample.sum(
-            lambda b: Largest(np.array([-b.columns[instrument].min(), b.columns[instrument].max()]))
-        )
-        levels = low, high = tuple((ends.value * [-1, 1]).tolist())
-        if sample.sum(lambda b: (low < (z := b.columns[instrument])) @ (z < high)):
-            return None
-    if len(set(levels)) != 2:
-        return None
-    coded = sample.map(lambda b: b.with_column(instrument, 1 * (b.columns[instrument] == high)))
-    coded = replace(coded, levels={**sample.levels, instrument: levels})
-    found = coded.with_roles(treatment=instrument)
-    terms = 1 + sum(len(sample.levels.get(name, "1")) for name in sample.covariates)
-    return found if found.counts.min() >= _ROWS_PER_TERM * terms else None
-
-
-def doubly_robust(
-    sample: Sample, offered: Sample, amount: ByRow, model: AnyModel, seed: int
-) -> DoublyRobustFit:
-    """The fit, from the sample and from what `as_arms` made of it."""
-    task, name = Task(TARGETS["ate"], seed), sample.spare_name("the treatment")
-    roles, is_binary = Roles(sample.treatment, sample.outcome), len(sample.arms) == 2
-
-    def with_amount(block: Block) -> Block:
-        own = replace(block, roles=roles)
-        return block.with_column(name, 1.0 * own.t if is_binary else amount(own))
-
-    def as_outcome(block: Block) -> Block:
-        return replace(block, roles=Roles(block.roles.treatment, name))
-
-    found = _scored(offered.map(with_amount), model, task)
-    offered = found.sample
-    taken = replace(offered.map(as_outcome), outcome=name, is_binary=is_binary)
-    taken = replace(taken, centres={**taken.centres, name: 0.0})
-    outcomes = fit_outcomes(offered, model, task, score=found.score)
-    uptakes = _fit_uptakes(taken, model, found.score, seed)
-    most = largest_weight(offered, task)
-    reduced = weighted(found, task, outcomes, is_orthogonal=True, most=most)
-    first = weighted(replace(found, sample=taken), task, uptakes, is_orthogonal=True, most=most)
-    (moved,), (gained,) = np.diff(first.values), np.diff(reduced.values)
-    if moved**2 <= 1e-18 * taken.outcome_variance:
-        raise unmoved(sample, (offered.treatment,))
-    value, of_outcome, of_uptake = gained / moved, reduced.estimates, first.estimates
-    on_outcome, on_uptake = of_outcome.influence, of_uptake.influence
-
-    def influence(block: Block) -> Floats:
-        (y,), (t,) = np.diff([on_outcome(block), on_uptake(as_outcome(block))], axis=1)
-        return np.array([(y - value * t) / moved, y - value * t, t, t])
-
-    score = found.score
-
-    def residuals(block: Block) -> Floats:
-        chance = chances(score, block)
-        y, t = (
-            values - sum(chance[arm] * fit.predict(block)[0] for arm, fit in fits.items())
-            for values, fits in [(block.y, outcomes), (block.columns[name], uptakes)]
-        )
-        return np.array([y, t, (block.t - chance[1]) * moved])
-
-    values = np.array([value, 0, moved, moved])
-    return DoublyRobustFit(
-        sample=offered,
-        values=values[:1],
-        joint=Estimates(values, offered, influence, of_outcome.weights),
-        residuals=residuals,
-        reduced_form=reduced,
-        nuisance={
-            "instrument": [found.fitted],
-            "treatment": [fit for fit in uptakes.values() if not isinstance(fit, Given)],
-            "outcome": list(outcomes.values()),
-        },
-        caveats=found.caveats,
-        description="The estimate is doubly robust: the instrument's AIPW effect on the outcome, "
-        f"over its AIPW effect on the treatment. Each nuisance model was {in_words(model)}.",
-    )
-
-
-def _scored(sample: Sample, model: AnyModel, task: Task) -> Scored:
-    """The instrument's propensity score. A regressor's predictions are turned into chances."""
-    if isinstance(model, Model) or hasattr(model, "predict_proba"):
-        return scored(sample, model, task)
-    response = Response("the instrument", Family(), lambda block: block.t)
-    (fit,) = fit_models(model, sample, [response], "propensity", seed=task.seed)
-    clipped = Given(lambda block: fit.predict(block).clip(0, 1))
-    return Scored(sample, recalibrated(sample, clipped, sample.shares[:, None] / 20), fit)
-
-
-def _fit_uptakes(sample: Sample, model: AnyModel, score: Fitted, seed: int) -> dict[int, Fitted]:
-    """The treatment's model at each level of the instrument.
-
-    Under one-sided compliance the treatment never varies at one level, which then needs no model.
-    """
-    name = sample.outcome
-
-    def ends(block: Block) -> Largest:
-        signed = np.array([-block.y, block.y])[:, None]
-        return Largest(np.where(in_arm(block, 2), signed, -np.inf).max(axis=2))
-
-    def constant(value: float) -> Fitted:
-        return Given(lambda block: np.full(len(block), value))
-
-    def response(arm: int) -> Response:
-        label = f"the treatment where {sample.treatment} = {sample.arms[arm]}"
-        family = Logistic() if sample.is_binary else Family()
-        return Response(label, family, lambda block: block.columns[name], lambda b: b.t == arm)
-
-    low, high = sample.sum(ends).value * [[-1], [1]]
-    fits = {arm: constant(high[arm]) for arm in range(2)}
-    if varying := [arm for arm in range(2) if low[arm] < high[arm]]:
-        found = fit_models(
-            model, sample, [*map(response, varying)], "outcome", seed=seed, score=score
-        )
-        fits |= dict(zip(varying, found, strict=True))
-    return fits
+_FEWEST_ROWS = 10  # that a first stage must rest on, for its F to be a guide
+_ROWS_PER_TERM = 5  # that each of an instrument's two levels needs, for models of its own
+_ROUNDING = 1e-18  # a first stage's square, as a share of the treatment's
+_OTHER_INSTRUMENT = "Use an instrument that varies between rows that are otherwise alike."
 
 
 @dataclass(frozen=True)
@@ -638,24 +116,482 @@ class TwoStage(Method):
     def fit(self, sample: Sample, request: Request) -> InstrumentFit:
         require_difference(request)
         estimand, options, model = request.estimand, request.options, self.covariates
-        instruments = tuple(estimand.instruments)
+        instruments, is_linear = tuple(estimand.instruments), isinstance(model, Linear)
         amount, comparison = treatment_amount(sample, options)
         sample = replace(sample, covariates=tuple(estimand.adjustment))
         offered = None
-        if len(instruments) == 1 and not isinstance(model, Linear):
-            offered = as_arms(modelled(sample), instruments[0])
-        fit: InstrumentFit
+        if len(instruments) == 1 and not is_linear:
+            offered = _with_instrument_as_arms(modelled(sample), instruments[0])
         if offered and options.target == "late" and not unmodelled(sample):
-            fit = doubly_robust(sample, offered, amount, model, options.seed)
+            fit = _doubly_robust(sample, offered, amount, model, options.seed)
         else:
-            fit = least_squares(sample, instruments, amount, model, options.seed)
-            if offered:
-                fit = replace(fit, decided=max(fit.decided, decided_by_a_logit(offered)))
-        weighted = ", each counted by how much that could vary" * (options.target == "weighted")
+            fit = least_squares(sample, instruments, amount, model, options.seed, offered)
         population = (
             f"the compliers: those of {fit.n:,} rows whose {sample.label(sample.treatment)} is "
             f"moved by {listing(map(sample.label, instruments))}"
-            f"{weighted}{whose_rows(sample, options)}"
         )
-        caveats = fit.caveats + numbered_units(sample, options) * isinstance(model, Linear)
+        if options.target == "weighted":
+            population += ", each counted by how much that could vary"
+        population += whose_rows(fit.sample, options)
+        caveats = numbered_units(sample, options) if is_linear else fit.caveats
         return replace(fit, comparison=comparison, population=population, caveats=caveats)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WeakInterval(Interval):
+    """An interval that spans Anderson and Rubin's confidence set."""
+
+    pieces: Pieces
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class InstrumentEffect(ComplierEffect):
+    """The effect on compliers: those whose treatment the instruments move."""
+
+    plot_kinds: ClassVar[Mapping[str, str]] = {
+        "first_stage": "The first stage: how the treatment moves with the instruments.",
+        "reduced_form": "The reduced form: how the outcome moves with the instruments.",
+        **Effect.plot_kinds,
+    }
+
+    has_arms: ClassVar[bool] = True
+
+    fit: InstrumentFit
+    first_stage_f: float
+
+    @staticmethod
+    def of(*, fit: InstrumentFit, inference: Interval, **rest: Any) -> InstrumentEffect:
+        """The effect, from what the pipeline found."""
+        return InstrumentEffect(
+            fit=fit,
+            inference=inference,
+            first_stage_f=fit.strength[0],
+            confidence_set=inference.pieces
+            if isinstance(inference, _WeakInterval)
+            else (inference.ci,),
+            is_weak=isinstance(inference, _WeakInterval),
+            **rest,
+        )
+
+    @property
+    def effective_f(self) -> float:
+        """Montiel Olea and Pflueger's F, which is `first_stage_f` if there is one instrument."""
+        return self.fit.strength[1]
+
+    @property
+    def sample(self) -> Sample:
+        """The rows used."""
+        return self.fit.sample
+
+    def describe(self) -> str:
+        return (
+            f"{self.fit.description} Unless the first stage is strong, the interval is Anderson "
+            "and Rubin's."
+        )
+
+    def details(self) -> dict[str, Any]:
+        return super().details() | {"effective_f": self.effective_f}
+
+    def _draw(self, kind: str, ax: Axes | None) -> Axes:
+        if kind == "effect":
+            return super()._draw(kind, ax)
+        block = self.sample.thinned(PILOT_ROWS).held().whole("The plot")
+        treatment, outcome, x = self.fit.net_columns(block)
+        estimand, names = self.estimand, self.estimand.instruments
+        net = ", net of the covariates" if estimand.adjustment else ", less its mean"
+        x_name = f"Treatment predicted by {listing(names)}"
+        if len(names) == 1 and len(self.sample.levels.get(names[0], ())) <= 2:
+            given = block.columns[names[0]] - block.columns[names[0]].mean()
+            x, x_name = x * ((x * block.w) @ given) / (x**2 @ block.w), names[0]
+        y, y_name = treatment, self.sample.label(estimand.treatment)
+        if kind == "reduced_form":
+            y, y_name = outcome, self.outcome_label
+        return plots.stage(x, y, block.w, (x_name + net, y_name + net), ax)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class InstrumentFit(Fit):
+    """The ratio of the reduced form to the first stage, with an interval that suits its strength.
+
+    `joint` stacks the effect with three estimates for each instrument: the reduced form less the
+    effect times the first stage, the first stage as the Anderson-Rubin test sees it, and the
+    first stage as its own F test does.
+    """
+
+    result: Any = InstrumentEffect.of
+    joint: Estimates
+    net_columns: ByRow  # the treatment, the outcome and the predicted treatment, net of covariates
+    positivity: Callable[[], Support]
+    description: str
+
+    @property
+    def count(self) -> int:
+        """The number of independent instruments."""
+        return len(self.joint.values) // 3
+
+    @property
+    def estimates(self) -> Estimates:
+        return self.joint.transform(self.values, np.eye(1, len(self.joint.values)))
+
+    @cached_property
+    def joint_covariance(self) -> Covariance:
+        """The covariance of `joint`."""
+        return sandwich(self.joint)
+
+    @cached_property
+    def moments(self) -> Moments:
+        """What the Anderson-Rubin test and Hansen's J are computed from."""
+        used = slice(1, -self.count)
+        residual, treatment = self.joint.values[used].reshape(2, -1)
+        return Moments(
+            self.values[0], residual, treatment, self.joint_covariance.matrix[used, used]
+        )
+
+    @cached_property
+    def strength(self) -> tuple[float, float]:
+        """The first stage's robust F, and Montiel Olea and Pflueger's effective F."""
+        own = slice(-self.count, None)
+        first, noise = self.joint.values[own], self.joint_covariance.matrix[own, own]
+        if noise.trace() <= 1e-20 * (first @ first):
+            return np.inf, np.inf
+        return float(wald_statistic(first, noise) / self.count), float(
+            first @ first / noise.trace()
+        )
+
+    def tail(self, statistic: float, count: int) -> float:
+        """The p-value of an Anderson-Rubin statistic on so many instruments: here, of Student's."""
+        return two_sided(np.sqrt(statistic), self.joint_covariance.df[0])
+
+    def critical(self, level: float) -> float:
+        """The Anderson-Rubin statistic whose p-value is 1 - level."""
+        return quantile(level, self.joint_covariance.df[0]) ** 2
+
+    def support(self) -> Sequence[Support]:
+        return [self.positivity()]
+
+    def covariance(self, gradient: Floats) -> Covariance:
+        found, count = self.joint_covariance, self.count
+        if found.clusters and min(found.clusters) < count + 2:
+            noun, fewer = (
+                ("instruments", ", or use fewer instruments") if count > 1 else ("instrument", "")
+            )
+            raise DataError(
+                f"{min(found.clusters)} clusters are too few to measure the strength of {count} "
+                f"{noun}: that takes {count + 2}. Cluster at a finer level{fewer}."
+            )
+        is_noisy = found.se[0] > 1e-12 * abs(self.values[0])  # and not only rounding
+        return replace(found, matrix=found.matrix[:1, :1] * is_noisy, df=found.df[:1])
+
+    def refine(self, interval: Interval, covariance: Covariance, options: Options) -> Interval:
+        robust_f, effective_f = self.strength
+        remark = f"The first stage's F is {number(robust_f, 3)}"
+        if interval.se and (weakness := self._weakness()):
+            interval, pieces, words = weak_inference(
+                interval,
+                self.moments,
+                self.critical(options.level),
+                lambda statistic: self.tail(statistic, self.count),
+            )
+            interval = _WeakInterval(**vars(interval), pieces=pieces)
+            remark += f", {weakness}. This one is {words}"
+        else:
+            interval = self._if_strong(interval, options.level)
+        if effective_f < USABLE_F or np.isinf(interval.ci).any():
+            return replace(interval, caveats=(Caveat(f"{remark}.", "instrument"),))
+        return replace(interval, notes=(f"{remark}.", *interval.notes))
+
+    def _weakness(self) -> str:
+        """Why the usual interval will not do; empty if it will."""
+        if (effective_f := self.strength[1]) < USABLE_F:
+            return "too weak for the usual interval"
+        if effective_f < (strong := max(STRONG_F, STRONG_F_PER_INSTRUMENT * self.count)):
+            return f"and the usual interval can fall short below an effective F of {strong}"
+        return ""
+
+    def _if_strong(self, usual: Interval, level: float) -> Interval:
+        return usual
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LeastSquaresFit(InstrumentFit):
+    """Both stages on orthonormal instruments, with HC1 or CR1 errors.
+
+    Its Anderson-Rubin statistic is a squared sum over its own sum of squares. That has an upper
+    bound, and as a share of the bound it follows a beta distribution.
+    """
+
+    slope: Slope
+
+    @cached_property
+    def joint_covariance(self) -> Covariance:
+        found = self.slope.covariance(self.joint)
+        scale = np.ones(len(found.matrix))  # the first stage has a coefficient for each instrument
+        scale[-self.count :] = np.sqrt(self._factor(self.count) / self._factor(1))
+        return replace(found, matrix=found.matrix * np.outer(scale, scale))
+
+    def tail(self, statistic: float, count: int) -> float:
+        from scipy.special import betaincc
+
+        bound, df = self._bound_and_df()
+        return float(betaincc(count / 2, df / 2, np.clip(statistic / bound, 0, 1)))
+
+    def critical(self, level: float) -> float:
+        from scipy.special import betaincinv
+
+        bound, df = self._bound_and_df()
+        return bound * float(betaincinv(self.count / 2, df / 2, level))
+
+    def _bound_and_df(self) -> tuple[float, int]:
+        """The rows or clusters, over their small-sample factor; and those not spent on terms."""
+        if clusters := min(self.joint_covariance.clusters, default=0):
+            return clusters - 1, clusters - 1 - self.count
+        left = self.slope.residuals
+        return left.rows / self._factor(1), left.rows - left.rank - self.count
+
+    def _factor(self, slopes: int) -> float:
+        return self.slope.residuals.small_sample_factor(slopes, self.sample)
+
+    def _weakness(self) -> str:
+        # An instrument that singles out a few rows fits them exactly.
+        is_narrow = not self.sample.is_clustered and self.moments.effective_rows < _FEWEST_ROWS
+        narrow = "but from too few rows for the usual interval" if is_narrow else ""
+        return super()._weakness() or narrow
+
+    def _if_strong(self, usual: Interval, level: float) -> Interval:
+        return self.slope.for_few_units(usual, self.estimates, level)
+
+
+def least_squares(
+    sample: Sample,
+    instruments: tuple[str, ...],
+    amount: ByRow,
+    model: AnyModel,
+    seed: int,
+    offered: Sample | None = None,
+) -> InstrumentFit:
+    """Two-stage least squares, with the terms of `model` for the sample's covariates.
+
+    `offered` has the instrument as its arms, if a logit is to judge its positivity too.
+    """
+    indicators, count = _instrument_columns(sample, instruments)
+    centre = sample.centres[sample.outcome]
+
+    def columns(block: Block) -> Floats:
+        return np.vstack([amount(block), block.y - centre, indicators(block)])
+
+    def fitted(rows: Sample, model: AnyModel, predicted: Mapping[str, ByRow]) -> Slope:
+        controls = choose_controls(
+            rows, [Nuisance(model, predicted)] if rows.covariates else [], seed
+        )
+        return Slope(partial_out(rows, controls, columns, 2 + count))
+
+    # Several instruments are modelled as one: the mix of them that moves the treatment.
+    is_flexible, mix = bool(sample.covariates) and not isinstance(model, Linear), np.ones(count)
+    if is_flexible and count > 1:
+        mix = fitted(sample if unmodelled(sample) else sample.pilot, Linear(), {}).prediction[2:]
+    predicted: dict[str, ByRow] = {
+        "the instruments": lambda block: mix @ indicators(block),
+        TREATMENT: amount,
+        OUTCOME: lambda block: block.y - centre,
+    }
+    slope = fitted(sample, model, predicted)
+    left, (first_stage, reduced_form) = slope.residuals, slope.stages
+    left.require_spare_rows(max(len(first_stage), 1))
+    if not len(first_stage):
+        raise DataError(
+            f"The instrument {listing(map(repr, instruments))} does not vary{_held_fixed(sample)}, "
+            "so it can move nothing. Use data in which it does, or another instrument."
+        )
+    if slope.explained <= _ROUNDING * left.squares[0]:
+        raise _unmoved(sample, instruments)
+
+    def net_columns(block: Block) -> Floats:
+        return np.vstack([left(block)[:2], slope.prediction @ left(block)])
+
+    def influence(block: Block) -> Floats:
+        (t, y, moved), z = net_columns(block), slope.instruments.T @ left(block) * block.w
+        return np.vstack(
+            [slope.influence(block), z * (y - slope.value * t), z * t, z * (t - moved)]
+        )
+
+    def positivity() -> Support:
+        decided = max(
+            slope.decided if is_flexible else 0, decided_by_a_logit(offered) if offered else 0
+        )
+        return Decided.of(decided, sample, instruments, _OTHER_INSTRUMENT)
+
+    values = np.hstack(
+        [slope.value, reduced_form - slope.value * first_stage, first_stage, first_stage]
+    )
+    held = f", holding the covariates fixed by {in_words(model)}" if sample.covariates else ""
+    return LeastSquaresFit(
+        sample=sample,
+        values=values[:1],
+        joint=Estimates(values, sample, influence, slope.leverage),
+        net_columns=net_columns,
+        positivity=positivity,
+        slope=slope,
+        nuisance=slope.models(),
+        notes=left.notes(),
+        description="Two-stage least squares on all instruments, with a sandwich standard "
+        f"error{held}.",
+    )
+
+
+def _instrument_columns(sample: Sample, names: Sequence[str]) -> tuple[ByRow, int]:
+    """Each number instrument, centred, and an indicator for each level of the others."""
+    codes = {name: np.arange(len(sample.levels[name])) for name in names if name in sample.levels}
+    count, centres = sum(len(codes.get(name, "1")) for name in names), sample.centres
+    if count > MOST_INSTRUMENTS:
+        raise MethodError(
+            f"The levels of {listing(names)} make {count:,} instruments, and the limit is "
+            f"{MOST_INSTRUMENTS}. Group the levels."
+        )
+
+    def column(block: Block, name: str) -> Floats:
+        values = block.columns[name]
+        return values == codes[name][:, None] if name in codes else values - centres[name]
+
+    return lambda block: np.vstack([column(block, name) for name in names], dtype=float), count
+
+
+def _with_instrument_as_arms(sample: Sample, instrument: str) -> Sample | None:
+    """The sample with the instrument's two levels as its arms; None if that does not suit it."""
+    if not sample.covariates:
+        return None
+    levels, high = sample.levels.get(instrument), 1.0
+    if levels is None:  # three values from each block tell whether there are more than two
+        seen = sample.sum(lambda block: pd.unique(block.columns[instrument])[:3].tolist())
+        levels, high = tuple(sorted(set(seen))), max(seen)
+    if len(levels) != 2:
+        return None
+    coded = sample.map(lambda b: b.with_column(instrument, 1 * (b.columns[instrument] == high)))
+    coded = replace(coded, levels={**sample.levels, instrument: levels})
+    found = coded.with_roles(treatment=instrument)
+    terms = 1 + sum(len(sample.levels.get(name, "1")) for name in sample.covariates)
+    return found if found.counts.min() >= _ROWS_PER_TERM * terms else None
+
+
+def _doubly_robust(
+    sample: Sample, offered: Sample, amount: ByRow, model: AnyModel, seed: int
+) -> InstrumentFit:
+    """The instrument's AIPW effect on the outcome, over its AIPW effect on the treatment."""
+
+    def as_outcome(block: Block) -> Block:
+        return block.changed(y=amount(block))
+
+    task = Task(TARGETS["ate"], seed)
+    found = _scored(offered, model, task)
+    offered, score = found.sample, found.score
+    outcomes = fit_outcomes(offered, model, task, score=score)
+    uptakes = _fit_uptakes(found, amount, model, seed, is_binary=len(sample.arms) == 2)
+    most, taken = largest_weight(offered, task), replace(found, sample=offered.map(as_outcome))
+    reduced_form = weighted(found, task, outcomes, is_orthogonal=True, most=most)
+    first_stage = weighted(taken, task, uptakes, is_orthogonal=True, most=most)
+    (gained,), (moved,) = np.diff([reduced_form.values, first_stage.values])
+    if moved**2 <= _ROUNDING * np.mean(offered.pilot.gather(amount) ** 2):
+        raise _unmoved(sample, (offered.treatment,))
+    value = gained / moved
+    on_outcome, on_uptake = reduced_form.estimates.influence, first_stage.estimates.influence
+
+    def influence(block: Block) -> Floats:
+        (y,), (t,) = np.diff([on_outcome(block), on_uptake(as_outcome(block))], axis=1)
+        return np.array([(y - value * t) / moved, y - value * t, t, t])
+
+    def net_columns(block: Block) -> Floats:
+        chance = chances(score, block)
+        t, y = (
+            values - sum(chance[arm] * fit.predict(block)[0] for arm, fit in fits.items())
+            for values, fits in [(amount(block), uptakes), (block.y, outcomes)]
+        )
+        return np.array([t, y, (block.t - chance[1]) * moved])
+
+    values = np.array([value, 0, moved, moved])
+    return InstrumentFit(
+        sample=offered,
+        values=values[:1],
+        joint=Estimates(values, offered, influence, reduced_form.estimates.weights),
+        net_columns=net_columns,
+        positivity=lambda: _InstrumentSupport.of(reduced_form.support()[0], offered.treatment),
+        nuisance={
+            "instrument": [found.fitted],
+            "treatment": [fit for fit in uptakes.values() if not isinstance(fit, Given)],
+            "outcome": list(outcomes.values()),
+        },
+        caveats=found.caveats,
+        description="The estimate is doubly robust: the instrument's AIPW effect on the outcome, "
+        f"over its AIPW effect on the treatment. Each nuisance model was {in_words(model)}.",
+    )
+
+
+def _scored(sample: Sample, model: AnyModel, task: Task) -> Scored:
+    """The instrument's propensity score. A regressor's predictions are turned into chances."""
+    if isinstance(model, Model) or hasattr(model, "predict_proba"):
+        return scored(sample, model, task)
+    response = Response("the instrument", Family(), lambda block: block.t)
+    (fit,) = fit_models(model, sample, [response], "propensity", seed=task.seed)
+    clipped = Given(lambda block: fit.predict(block).clip(0, 1))
+    return Scored(sample, recalibrated(sample, clipped, sample.shares[:, None] / 20), fit)
+
+
+def _fit_uptakes(
+    found: Scored, amount: ByRow, model: AnyModel, seed: int, *, is_binary: bool
+) -> dict[int, Fitted]:
+    """The treatment's model at each level of the instrument.
+
+    Under one-sided compliance the treatment never varies at one level, which then needs no model.
+    """
+    sample, family = found.sample, Logistic() if is_binary else Family()
+    arms, amounts = sample.pilot.gather(lambda block: np.array([block.t, amount(block)]))
+
+    def constant(arm: int) -> Fitted:
+        value = amounts[arms == arm][0]
+        return Given(lambda block: np.full(len(block), value))
+
+    def response(arm: int) -> Response:
+        name = f"the treatment where {sample.treatment} = {sample.arms[arm]}"
+        return Response(name, family, amount, lambda block: block.t == arm)
+
+    fits = {arm: constant(arm) for arm in range(2)}
+    if varying := {arm: response(arm) for arm in fits if np.ptp(amounts[arms == arm])}:
+        responses = list(varying.values())
+        fitted = fit_models(model, sample, responses, "outcome", seed=seed, score=found.score)
+        fits |= dict(zip(varying, fitted, strict=True))
+    return fits
+
+
+class _InstrumentSupport(Support):
+    """The share of rows that could hardly have had one of the instrument's levels."""
+
+    @staticmethod
+    def of(found: Support, instrument: str) -> Support:
+        """The support of the instrument's arms, in an instrument's words."""
+        share, others = found.unsupported, {"target='weighted'": "weighted"}
+        finding = (
+            f"for {share:.1%} of the rows, the covariates all but decide the instrument "
+            f"{instrument!r}"
+        )
+        return _InstrumentSupport(
+            share, finding, found.cause, _OTHER_INSTRUMENT, alternatives=others
+        )
+
+    def caveat(self) -> Caveat:
+        text = f"Overlap is thin: {self.finding}, so the estimate leans on the models there."
+        advice = " target='weighted' gives such rows little weight."
+        return Caveat(advised(f"{text} {self.cause}".rstrip(), advice), "positivity")
+
+    def refusal(self, way_out: str = "") -> OverlapError:
+        text = f"The effect on all compliers cannot be estimated: {self.finding}."
+        return OverlapError(" ".join(filter(None, [text, self.cause, way_out or self.way_out])))
+
+
+def _unmoved(sample: Sample, instruments: tuple[str, ...]) -> DataError:
+    return DataError(
+        f"{sample.treatment!r} does not move at all with the instrument "
+        f"{listing(map(repr, instruments))}{_held_fixed(sample)}, so its effect cannot be "
+        "estimated. Use another instrument."
+    )
+
+
+def _held_fixed(sample: Sample) -> str:
+    return f" once {listing(sample.covariates)} are held fixed" if sample.covariates else ""

@@ -1,4 +1,4 @@
-"""Partialling out: what is left of some columns once the covariates are held fixed.
+"""Partialling out: the residuals of some columns on the covariates, and slopes between them.
 
 Each nuisance model supplies terms: those that it was given or that it chose, or else its held-out
 predictions. Every column is then regressed on all of the terms, which is the double selection of
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causalgraph.data.block import Block, ByRow, Floats, Mask
+from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.data.strata import SCRAMBLE
 from causalgraph.diagnostics.chances import treatment_response
@@ -30,15 +30,17 @@ from causalgraph.inference.intervals import Interval, wald
 from causalgraph.models import Linear, Logit, Spline
 from causalgraph.models.basis import Basis, Term, read_terms
 from causalgraph.models.fitted import Family, Fitted, Given, Logistic, Response, Summary, summarise
-from causalgraph.models.fixed_effects import ByLevel, FixedEffects, crossings
+from causalgraph.models.fixed_effects import FixedEffects, Tally, reciprocal
 from causalgraph.models.model import AnyModel, Frozen, Model, Plain, fit_models, is_flexible
+from causalgraph.parallel import cached_property
 
 Columns = Mapping[str, ByRow]  # by the names that messages use
 
+TREATMENT, OUTCOME = "the treatment", "the outcome"
 _MOST_INDICATORS = 12  # a category with more levels is absorbed
 # A model sees a wide category, and so can find its interactions, only within both limits.
 _MOST_MODELLED_LEVELS, _ROWS_PER_MODELLED_LEVEL = 100, 50
-_REDUNDANT = 1e-11  # a share of a term's sum of squares that is only rounding
+_REDUNDANT = 1e-11  # a share of a sum of squares that is only rounding
 _ONE_UNIT = 1.002  # effective clusters, when one of them has a leverage of 0.999
 _GAUGE_ROWS, _LEAST_GAUGE_ROWS = 20_000, 20
 _FEW_DF = 50  # with fewer, a textbook standard error is too short for a Wald interval
@@ -56,14 +58,129 @@ class Nuisance(NamedTuple):
 class Controls:
     """What a regression holds fixed: an intercept, some terms, and the absorbed categories."""
 
-    terms: tuple[ByRow, ...]
+    given: Basis  # the intercept, and the terms that no model chose
     absorbed: tuple[str, ...]
-    given: tuple[str, ...] = ()  # the names of the terms that no model chose
+    description: str  # of both of those
+    chosen: tuple[ByRow, ...] = ()
     fits: Mapping[str, Fitted] = field(default_factory=dict)  # that chose terms, by their column
 
     def design(self, block: Block, *more: Floats) -> Floats:
         """The intercept and the terms, by rows, and then `more`."""
-        return np.vstack([np.ones(len(block)), *(each(block) for each in self.terms), *more])
+        rows = [self.given.design(block).dense, *(each(block) for each in self.chosen), *more]
+        return np.vstack(rows) if rows[1:] else rows[0]
+
+
+def choose_controls(sample: Sample, nuisances: Sequence[Nuisance], seed: int = 0) -> Controls:
+    """The terms of all the models.
+
+    Beside fixed effects that it cannot see, a model predicts its column less a first estimate of
+    them: one step of backfitting. Splines stay among the terms, since the fixed effects take up
+    part of any bend and would hide it from the model.
+    """
+    wide, seen = unmodelled(sample), modelled(sample)
+    given: list[Term] = []
+    for model, *_ in nuisances:
+        if isinstance(model, Plain):
+            given += read_terms(model.terms, sample.covariates)
+        else:
+            given += [(name,) for name in sample.covariates if wide or name in sample.levels]
+    controls = _given_controls(list(dict.fromkeys(given)), sample)
+    fitted = [each for each in nuisances if not isinstance(each.model, Linear)]
+    if not fitted or not seen.covariates:
+        return controls
+
+    columns: Columns = {name: values for each in fitted for name, values in each.columns.items()}
+    if wide and is_flexible(*(each.model for each in fitted)):
+        first = Nuisance(Spline(), _less_effects(sample, controls, columns))
+        controls = replace(_with_model(controls, seen, first, seed), fits={})
+        columns = _less_effects(sample, controls, columns)
+    for each in fitted:
+        if not (each.is_binary and _classifies(each.model, by_choice=not wide)):
+            each = Nuisance(each.model, {name: columns[name] for name in each.columns})
+        controls = _with_model(controls, seen, each, seed)
+    return controls
+
+
+def unmodelled(sample: Sample) -> list[str]:
+    """The categories that are too wide for a nuisance model, and can only be absorbed."""
+    sizes = {name: len(sample.levels.get(name, ())) for name in sample.covariates}
+    return [
+        name
+        for name, size in sizes.items()
+        if size > _MOST_INDICATORS
+        and size > min(_MOST_MODELLED_LEVELS, sample.n / _ROWS_PER_MODELLED_LEVEL)
+    ]
+
+
+def modelled(sample: Sample) -> Sample:
+    """The sample with only the covariates that a nuisance model can take."""
+    wide = unmodelled(sample)
+    kept = tuple(name for name in sample.covariates if name not in wide)
+    return replace(sample, covariates=kept) if wide else sample
+
+
+def _given_controls(terms: Sequence[Term], sample: Sample) -> Controls:
+    sizes = {t[0]: len(sample.levels[t[0]]) for t in terms if len(t) == 1 and t[0] in sample.levels}
+    # Clusters' own fixed effects are found among the widest, however few their levels.
+    absorbed = tuple(
+        name
+        for place, name in enumerate(sorted(sizes, key=lambda name: -sizes[name]))
+        if sizes[name] > _MOST_INDICATORS or (sample.is_clustered and place < 2)
+    )
+    basis = Basis.of([term for term in terms if len(term) > 1 or term[0] not in absorbed], sample)
+    if sum(term[0] not in sample.levels for term in terms) > 1:  # or no two can be twins
+        basis = basis.untangled(sample)
+    return Controls(basis, absorbed, ", ".join(map("*".join, terms)) or "a constant")
+
+
+def _with_model(controls: Controls, sample: Sample, nuisance: Nuisance, seed: int) -> Controls:
+    """The controls with the terms that a model chooses, and its chances if it predicts classes."""
+    model, columns, is_binary = nuisance
+    if isinstance(model, Plain) and model.terms is not None:
+        known = (*sample.covariates, *sample.levels)
+        terms = zip(model.terms, read_terms(model.terms, known), strict=True)
+        model = replace(model, terms=[text for text, t in terms if {*t} <= {*sample.covariates}])
+    family = Logistic() if is_binary else Family()
+    rows = (lambda block: block.r > 0) if sample.has_gaps else None
+    responses = [Response(name, family, each, rows, _weight) for name, each in columns.items()]
+    # A built-in model only chooses terms here, for which the pilot is enough.
+    fits = fit_models(
+        model, sample.pilot if isinstance(model, Model) else sample, responses, "", seed=seed
+    )
+    chosen: list[ByRow] = [fits[0].predict] if is_binary else []
+    if not isinstance(model, Plain):
+        basis = fits[0].frozen().basis  # whose wide categories are absorbed
+        chosen.insert(0, lambda block: basis.design(block).dense[1:])
+    by_column = dict(zip(columns, fits, strict=True))
+    return replace(
+        controls, chosen=(*controls.chosen, *chosen), fits={**controls.fits, **by_column}
+    )
+
+
+def _less_effects(sample: Sample, controls: Controls, columns: Columns) -> Columns:
+    """Each column less its fixed effects in a regression on the controls."""
+
+    def stacked(block: Block) -> Floats:
+        return np.array([each(block) for each in columns.values()])
+
+    left = partial_out(sample, controls, stacked, len(columns)).less_effects
+    return {name: partial(_row, left, at) for at, name in enumerate(columns)}
+
+
+def _classifies(model: AnyModel, *, by_choice: bool) -> bool:
+    """Whether a model is to treat a 0/1 column as classes: some must, and some only may."""
+    model = model.source if isinstance(model, Frozen) else model
+    if isinstance(model, Model):
+        return by_choice or isinstance(model, Logit)
+    return hasattr(model, "predict_proba")
+
+
+def _row(values: ByRow, at: int, block: Block) -> Floats:
+    return values(block)[at]  # type: ignore[no-any-return]
+
+
+def _weight(block: Block) -> Floats:
+    return block.w * block.r
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +196,7 @@ class Residuals:
     products: Floats  # and net of all controls
     rows: int  # those with an outcome, less the singletons
     rank: int  # the independent controls, less those that singletons use up
-    unnested: int  # the same, less the fixed effects that are nested in the clusters
+    nested: int  # how many of those are fixed effects that are nested in the clusters
     singletons: int  # rows that are alone in a level, and so are fitted exactly
 
     def __call__(self, block: Block) -> Floats:
@@ -94,19 +211,15 @@ class Residuals:
             found = found - effects.take(block.columns[name], axis=1)
         return found
 
-    def model_of(self, at: int, name: str) -> Fitted:
-        """The nuisance model of a column: the fit that chose terms for it, or else this one."""
-        return self.controls.fits.get(name) or _Projection(self, at, name)
-
     def small_sample_factor(self, slopes: int, sample: Sample | None = None) -> float:
         """The factor of HC1, or that of CR1 beside G / (G - 1), with so many more coefficients.
 
         A survey's linearised variance has none, unless wide fixed effects use up its rows.
         """
-        if sample and sample.design and sample.design.strata and not self._wide:
+        if sample and sample.is_stratified and not self.notes():
             return 1.0
         if sample and sample.is_clustered:
-            return (self.rows - 1) / (self.rows - self.unnested - slopes)
+            return (self.rows - 1) / (self.rows - self.rank + self.nested - slopes)
         return self.rows / (self.rows - self.rank - slopes)
 
     def require_spare_rows(self, slopes: int) -> None:
@@ -120,19 +233,198 @@ class Residuals:
                 + "".join(f" If {n!r} is a row identifier, take it out of the graph." for n in wide)
             )
 
-    @property
-    def _wide(self) -> dict[str, int]:
-        levels = {name: each.shape[1] for name, each in self.effects.items()}
-        return {name: count for name, count in levels.items() if count > _MOST_INDICATORS}
-
     def notes(self) -> tuple[str, ...]:
-        """What a reader should know of the fixed effects."""
-        sizes = [f"{name} ({count:,} levels)" for name, count in self._wide.items()]
-        alone = f" {self.singletons:,} rows are alone in their level, and so carry no weight."
+        """What a reader should know of any wide fixed effects."""
+        levels = {name: each.shape[1] for name, each in self.effects.items()}
+        wide = [f"{name} ({n:,} levels)" for name, n in levels.items() if n > _MOST_INDICATORS]
+        text = f"Fixed effects were absorbed for {listing(wide)}."
         if self.singletons == 1:
-            alone = " 1 row is alone in its level, and so carries no weight."
-        text = f"Fixed effects were absorbed for {listing(sizes)}.{alone * bool(self.singletons)}"
-        return (text,) if sizes else ()
+            text += " 1 row is alone in its level, and so carries no weight."
+        elif self.singletons:
+            text += f" {self.singletons:,} rows are alone in their level, and so carry no weight."
+        return (text,) if wide else ()
+
+
+def partial_out(sample: Sample, controls: Controls, columns: ByRow, count: int) -> Residuals:
+    """Regress `count` columns, which should be roughly centred, on the controls, in one pass."""
+    sizes = {name: len(sample.levels[name]) for name in controls.absorbed}
+    pairs, given = list(combinations(sizes, 2)), sample.n_given
+    ways = cluster_ways(sample) if sizes else []
+
+    def part(block: Block) -> tuple[Any, ...]:
+        design, weight, codes = (
+            controls.design(block, columns(block)),
+            _weight(block),
+            block.columns,
+        )
+        weighted, used = design * weight, block.r > 0
+        # A mark of 1 counts rows, and a number drawn for each cluster shows what is nested in it.
+        marks = np.array([used, *(way(block) * SCRAMBLE * used for way in ways)], float)
+        return (
+            weighted @ design.T,
+            np.vecdot(marks, marks),
+            tuple(Tally.by_level(codes[name], weighted, size) for name, size in sizes.items()),
+            tuple(Tally.by_level(codes[name], marks, size) for name, size in sizes.items()),
+            tuple(
+                Tally.by_pair(codes[a], codes[b], weight, (sizes[a], sizes[b]), given)
+                for a, b in pairs
+            ),
+        )
+
+    def tables(keys: Any, tallies: Sequence[Tally]) -> dict[Any, Any]:
+        return {key: tally.table() for key, tally in zip(keys, tallies, strict=True)}
+
+    gram, mark_squares, by_level, marks, by_pair = sample.sum(part)
+    sums, squares = tables(sizes, by_level), np.diag(gram)
+    fixed = FixedEffects({name: each[0] for name, each in sums.items()}, tables(pairs, by_pair))
+    effects = fixed.solve(sums, squares)
+    within = gram - sum(sums[name] @ effects[name].T for name in sizes)
+    centred = within if sizes else gram - np.outer(gram[0], gram[0]) / gram[0, 0]
+
+    terms, own = slice(None, -count), slice(-count, None)
+    axes = _orthonormal(within[terms, terms], squares[terms])
+    along = within[own, terms] @ axes
+    coef = along @ axes.T
+    singletons, rank, nested = _count_effects(sample, fixed, tables(sizes, marks), mark_squares)
+    return Residuals(
+        controls,
+        columns,
+        coef,
+        effects={name: each[own] - coef @ each[terms] for name, each in effects.items()},
+        squares=squares[own],
+        within=centred[own, own],
+        products=within[own, own] - along @ along.T,
+        rows=int(mark_squares[0]) - singletons,
+        rank=axes.shape[1] + rank,
+        nested=nested,
+        singletons=singletons,
+    )
+
+
+def _count_effects(
+    sample: Sample, fixed: FixedEffects, marks: Mapping[str, Floats], squares: Floats
+) -> tuple[int, int, int]:
+    """The singletons, the other independent fixed effects, and those nested in the clusters."""
+
+    def is_nested(sums: Floats) -> bool:
+        between = sums[1:] ** 2 @ reciprocal(sums[0])
+        return bool((between > squares[1:] * (1 - _REDUNDANT)).any())
+
+    def singletons(names: Sequence[str]) -> int:
+        alone = {name: is_alone for name in names if (is_alone := marks[name][0] == 1).any()}
+        if len(alone) < 2:
+            return sum(int(each.sum()) for each in alone.values())
+
+        def part(block: Block) -> int:  # a row may be alone in several
+            in_any = np.any([each[block.columns[name]] for name, each in alone.items()], axis=0)
+            return int(np.count_nonzero(in_any & (block.r > 0)))
+
+        return sample.sum(part)
+
+    nested, count = [name for name in marks if is_nested(marks[name])], singletons(list(marks))
+    return count, fixed.rank(marks) - count, max(fixed.rank(nested) - singletons(nested) - 1, 0)
+
+
+def _orthonormal(products: Floats, squares: Floats) -> Floats:
+    """Orthonormal combinations of some residuals, from their sums of products.
+
+    Those that are only rounding, beside the original sums of `squares`, are left out.
+    """
+    scale = np.sqrt(reciprocal(squares))
+    shares, vectors = np.linalg.eigh(products * np.outer(scale, scale))
+    kept = shares > _REDUNDANT
+    return scale[:, None] * vectors[:, kept] / np.sqrt(shares[kept])  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False)
+class Slope:
+    """Two-stage least squares on the residuals of the treatment, the outcome and any instruments.
+
+    Without instruments the treatment is its own, which gives the partially linear model.
+    """
+
+    residuals: Residuals
+
+    @cached_property
+    def instruments(self) -> Floats:
+        """Orthonormal instruments, each a combination of the columns: [column, instrument]."""
+        products, squares = self.residuals.products, self.residuals.squares
+        own = slice(2, None) if len(squares) > 2 else slice(1)
+        return np.eye(len(squares))[:, own] @ _orthonormal(products[own, own], squares[own])
+
+    @cached_property
+    def stages(self) -> Floats:
+        """The first stage and the reduced form: the treatment's and the outcome's coefficients."""
+        return self.residuals.products[:2] @ self.instruments
+
+    @cached_property
+    def prediction(self) -> Floats:
+        """The combination of the columns by which the first stage predicts the treatment."""
+        return self.instruments @ self.stages[0]  # type: ignore[no-any-return]
+
+    @property
+    def explained(self) -> float:
+        """That prediction's sum of squares."""
+        return float(self.stages[0] @ self.stages[0])
+
+    @property
+    def value(self) -> float:
+        """The slope."""
+        return float(self.stages[0] @ self.stages[1] / self.explained)
+
+    @property
+    def decided(self) -> float:
+        """The share of the prediction's variance, net of fixed effects, that the terms explain."""
+        return float(
+            1 - self.explained / (self.prediction @ self.residuals.within @ self.prediction)
+        )
+
+    def influence(self, block: Block) -> Floats:
+        """Each row's influence on the slope."""
+        left = self.residuals(block)
+        error = left[1] - self.value * left[0]
+        return (self.prediction[None] / self.explained) @ left * error * _weight(block)  # type: ignore[no-any-return]
+
+    def leverage(self, block: Block) -> Floats:
+        """Each row's leverage on the slope, on any scale."""
+        return _weight(block) * (self.prediction[None] @ self.residuals(block)) ** 2
+
+    def models(self) -> dict[str, list[Fitted]]:
+        """The treatment's and the outcome's nuisance models: those that chose terms, if any did."""
+        left, fits = self.residuals, self.residuals.controls.fits
+        return {
+            "treatment": [fits.get(TREATMENT) or _Projection(left, 0, TREATMENT)],
+            "outcome": [fits.get(OUTCOME) or _Projection(left, 1, OUTCOME)],
+        }
+
+    def covariance(self, estimates: Estimates, *, corrected: bool = False) -> Covariance:
+        """HC1 or CR1, or if `corrected` HC2 or CR2, of estimates that `leverage` weighs."""
+        found = sandwich(estimates, corrected=corrected, by_leverage=True)
+        if found.clusters and found.effective_units[0] < _ONE_UNIT:
+            raise DataError(
+                "All the variation that the estimate rests on lies in a single cluster, so its "
+                "error cannot be measured. Cluster at a finer level, or add clusters."
+            )
+        factor = self.residuals.small_sample_factor(1, estimates.sample)
+        # Rows that the controls use up take their share of the degrees of freedom with them.
+        is_by_row = not (found.clusters or found.strata)
+        df = np.maximum((found.df + 1) / factor - 1, 1) if is_by_row else found.df
+        return replace(found, matrix=found.matrix * factor, df=df)
+
+    def for_few_units(self, usual: Interval, estimates: Estimates, level: float) -> Interval:
+        """Bell and McCaffrey's interval, where a textbook standard error rests on few units."""
+        if usual.df >= _FEW_DF or not usual.se:
+            return usual
+        found = self.covariance(estimates, corrected=True)
+        if found.se[0] < 1.005 * usual.se:
+            return usual
+        wider = wald(usual.value, found.se[0], level, found.df[0])
+        units = "clusters" if estimates.sample.is_clustered else "rows"
+        note = (
+            f"Few {units} carry the estimate, so the interval is Bell and McCaffrey's, from a "
+            f"bias-reduced standard error of {number(wider.se)}."
+        )
+        return replace(usual.bounded_by(wider, "Bell-McCaffrey"), notes=(note,))
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,9 +445,8 @@ class _Projection(Fitted):
 
     def summary(self, sample: Sample) -> Summary:
         values = partial(_row, self.left.columns, self.at)
-        response = Response(self.name, Family(), values, weight=weight_of)
-        terms = ", ".join(self.left.controls.given) or "a constant"
-        return summarise(self, response, terms, sample)
+        response = Response(self.name, Family(), values, weight=_weight)
+        return summarise(self, response, self.left.controls.description, sample)
 
 
 class Decided(Support):
@@ -206,228 +497,3 @@ def numbered_units(sample: Sample, options: Options) -> tuple[Caveat, ...]:
         for name in options.clusters
         if name in sample.covariates and name not in (*sample.levels, *options.amounts)
     )
-
-
-def weight_of(block: Block) -> Floats:
-    """Each row's weight in the regressions: 0 if its outcome is missing."""
-    return block.w * block.r
-
-
-def unmodelled(sample: Sample) -> list[str]:
-    """The categories that are too wide for a nuisance model, and can only be absorbed."""
-    most = max(min(_MOST_MODELLED_LEVELS, sample.n / _ROWS_PER_MODELLED_LEVEL), _MOST_INDICATORS)
-    return [name for name in sample.covariates if len(sample.levels.get(name, ())) > most]
-
-
-def modelled(sample: Sample) -> Sample:
-    """The sample with only the covariates that a nuisance model can take."""
-    wide = unmodelled(sample)
-    kept = tuple(name for name in sample.covariates if name not in wide)
-    return replace(sample, covariates=kept) if wide else sample
-
-
-def choose_controls(sample: Sample, nuisances: Sequence[Nuisance], seed: int = 0) -> Controls:
-    """The terms of all the models.
-
-    Beside fixed effects that it cannot see, a model predicts its column less a first estimate of
-    them: one step of backfitting. Splines stay among the terms, since the fixed effects take up
-    part of any bend and would hide it from the model.
-    """
-    wide, seen = unmodelled(sample), modelled(sample)
-    given: list[Term] = []
-    for model, *_ in nuisances:
-        if isinstance(model, Plain):
-            given += read_terms(model.terms, sample.covariates)
-        else:
-            given += [(name,) for name in sample.covariates if wide or name in sample.levels]
-    controls = _of_terms(list(dict.fromkeys(given)), sample)
-    fitted = [each for each in nuisances if not isinstance(each.model, Linear)]
-    if not fitted or not seen.covariates:
-        return controls
-
-    columns: Columns = {name: values for each in fitted for name, values in each.columns.items()}
-    if wide and is_flexible(*(each.model for each in fitted)):
-        first = Nuisance(Spline(), _less_effects(sample, controls, columns))
-        controls = replace(_with_model(controls, seen, first, seed), fits={})
-        columns = _less_effects(sample, controls, columns)
-    for each in fitted:
-        if not (each.is_binary and _classifies(each.model, by_choice=not wide)):
-            each = Nuisance(each.model, {name: columns[name] for name in each.columns})
-        controls = _with_model(controls, seen, each, seed)
-    return controls
-
-
-def partial_out(sample: Sample, controls: Controls, columns: ByRow, count: int) -> Residuals:
-    """Regress `count` columns, which should be roughly centred, on the controls."""
-    sizes = {name: len(sample.levels[name]) for name in controls.absorbed}
-
-    def part(block: Block) -> tuple[Any, ...]:
-        design, weight = controls.design(block, columns(block)), weight_of(block)
-        weighted = design * weight
-        by_level = tuple(ByLevel(block.columns[n], weighted, size) for n, size in sizes.items())
-        return weighted @ design.T, by_level, crossings(block, sizes, weight)
-
-    gram, by_level, crossed = sample.sum(part)
-    sums = {name: each.sums() for name, each in zip(sizes, by_level, strict=True)}
-    fixed = FixedEffects(
-        {name: each[0] for name, each in sums.items()},
-        {pair: each.matrix() for pair, each in zip(combinations(sizes, 2), crossed, strict=True)},
-    )
-    effects = fixed.solve(sums, np.diag(gram)) if sizes else {}
-    within = gram - sum(sums[name] @ effects[name].T for name in sizes)
-    total = gram - np.outer(gram[0], gram[0]) / gram[0, 0]
-
-    terms, own = slice(None, -count), slice(-count, None)
-    axes = orthonormal(within[terms, terms], np.diag(gram)[terms])
-    along = within[own, terms] @ axes
-    coef = along @ axes.T
-    return Residuals(
-        controls,
-        columns,
-        coef,
-        {name: each[own] - coef @ each[terms] for name, each in effects.items()},
-        np.diag(gram)[own],
-        (within if sizes else total)[own, own],
-        within[own, own] - along @ along.T,
-        *_counts(sample, fixed, axes.shape[1]),
-    )
-
-
-def orthonormal(products: Floats, squares: Floats) -> Floats:
-    """Orthonormal combinations of some residuals, from their sums of products.
-
-    Those that are only rounding, beside the original sums of `squares`, are left out.
-    """
-    scale = np.divide(1, np.sqrt(np.abs(squares)), np.zeros(len(squares)), where=squares > 0)
-    shares, vectors = np.linalg.eigh(products * np.outer(scale, scale))
-    kept = shares > _REDUNDANT
-    return scale[:, None] * vectors[:, kept] / np.sqrt(shares[kept])  # type: ignore[no-any-return]
-
-
-def slope_covariance(estimates: Estimates, factor: float, *, corrected: bool = False) -> Covariance:
-    """HC1 or CR1, or if `corrected` HC2 or CR2, of estimates whose weights are their leverages."""
-    found = sandwich(estimates, corrected=corrected, by_leverage=True)
-    if found.clusters and found.effective_units[0] < _ONE_UNIT:
-        raise DataError(
-            "All the variation that the estimate rests on lies in a single cluster, so its error "
-            "cannot be measured. Cluster at a finer level, or add clusters."
-        )
-    # Rows that the controls use up take their share of the degrees of freedom with them.
-    is_by_row = not (found.clusters or found.strata)
-    df = np.maximum((found.df + 1) / factor - 1, 1) if is_by_row else found.df
-    return replace(found, matrix=found.matrix * factor, df=df)
-
-
-def for_few_units(usual: Interval, estimates: Estimates, factor: float, level: float) -> Interval:
-    """Bell and McCaffrey's interval, where a textbook standard error rests on few units."""
-    if usual.df >= _FEW_DF or not usual.se:
-        return usual
-    found = slope_covariance(estimates, factor, corrected=True)
-    if found.se[0] < 1.005 * usual.se:
-        return usual
-    wider = wald(usual.value, found.se[0], level, found.df[0])
-    units = "clusters" if estimates.sample.is_clustered else "rows"
-    note = (
-        f"Few {units} carry the estimate, so the interval is Bell and McCaffrey's, from a "
-        f"bias-reduced standard error of {number(wider.se)}."
-    )
-    return replace(usual.bounded_by(wider, "Bell-McCaffrey"), notes=(note,))
-
-
-def _of_terms(terms: Sequence[Term], sample: Sample) -> Controls:
-    sizes = {t[0]: len(sample.levels[t[0]]) for t in terms if len(t) == 1 and t[0] in sample.levels}
-    # Clusters' own fixed effects are found among the widest, however few their levels.
-    absorbed = tuple(
-        name
-        for place, name in enumerate(sorted(sizes, key=lambda name: -sizes[name]))
-        if sizes[name] > _MOST_INDICATORS or (sample.is_clustered and place < 2)
-    )
-    dense = [term for term in terms if len(term) > 1 or term[0] not in absorbed]
-    features = partial(_features, Basis.of(dense, sample).untangled(sample))
-    return Controls((features,), absorbed, tuple("*".join(term) for term in terms))
-
-
-def _features(basis: Basis, block: Block) -> Floats:
-    return basis.design(block).dense[1:]  # its wide categories are absorbed
-
-
-def _less_effects(sample: Sample, controls: Controls, columns: Columns) -> Columns:
-    """Each column less its fixed effects in a regression on the controls."""
-
-    def stacked(block: Block) -> Floats:
-        return np.array([each(block) for each in columns.values()])
-
-    left = partial_out(sample, controls, stacked, len(columns)).less_effects
-    return {name: partial(_row, left, at) for at, name in enumerate(columns)}
-
-
-def _row(values: ByRow, at: int, block: Block) -> Floats:
-    return values(block)[at]  # type: ignore[no-any-return]
-
-
-def _classifies(model: AnyModel, *, by_choice: bool) -> bool:
-    """Whether a model is to treat a 0/1 column as classes: some must, and some only may."""
-    model = model.source if isinstance(model, Frozen) else model
-    if isinstance(model, Model):
-        return by_choice or isinstance(model, Logit)
-    return hasattr(model, "predict_proba")
-
-
-def _with_model(controls: Controls, sample: Sample, nuisance: Nuisance, seed: int) -> Controls:
-    model, columns, is_binary = nuisance
-    if isinstance(model, Plain) and model.terms is not None:
-        known = (*sample.covariates, *sample.levels)
-        terms = zip(model.terms, read_terms(model.terms, known), strict=True)
-        model = replace(model, terms=[text for text, t in terms if {*t} <= {*sample.covariates}])
-    family = Logistic() if is_binary else Family()
-    rows = (lambda block: block.r > 0) if sample.has_gaps else None
-    responses = [Response(name, family, each, rows, weight_of) for name, each in columns.items()]
-    # A built-in model only chooses terms here, for which the pilot is enough.
-    fits = fit_models(
-        model, sample.pilot if isinstance(model, Model) else sample, responses, "", seed=seed
-    )
-    chosen = [partial(_features, fits[0].frozen().basis)] * (not isinstance(model, Plain))
-    return replace(
-        controls,
-        terms=(*controls.terms, *chosen, *(fit.predict for fit in fits if is_binary)),
-        fits={**controls.fits, **dict(zip(columns, fits, strict=True))},
-    )
-
-
-def _counts(sample: Sample, fixed: FixedEffects, terms: int) -> tuple[int, int, int, int]:
-    """The `rows`, `rank`, `unnested` and `singletons` of residuals."""
-    sizes = {name: len(each) for name, each in fixed.weights.items()}
-    if not (sizes or sample.has_gaps):
-        return sample.n, terms, terms, 0
-    ways = cluster_ways(sample)
-
-    def part(block: Block) -> tuple[Any, ...]:
-        # A category is nested in the clusters if a number drawn for each never varies in a level.
-        values = np.array([block.r, *(way(block) * SCRAMBLE for way in ways)], float) * block.r
-        by_level = tuple(ByLevel(block.columns[n], values, size) for n, size in sizes.items())
-        return np.vecdot(values, values), by_level
-
-    recorded = sample
-    if sample.has_gaps:
-        recorded = sample.map(lambda block: block.changed(r=1.0 * (block.r > 0)))
-    squares, by_level = recorded.sum(part)
-    nested: list[str] = []
-    is_alone: dict[str, Mask] = {}
-    for name, each in zip(sizes, by_level, strict=True):
-        sums = each.sums()
-        between = (sums[1:] ** 2 / np.maximum(sums[0], 1)).sum(axis=1)
-        nested += [name] * bool((between > squares[1:] * (1 - 1e-11)).any())
-        is_alone |= {name: sums[0] == 1} if (sums[0] == 1).any() else {}
-
-    def alone(names: Sequence[str]) -> int:
-        marks = {name: is_alone[name] for name in names if name in is_alone}
-        if len(marks) < 2:
-            return sum(int(each.sum()) for each in marks.values())
-        return int(
-            recorded.sum(lambda b: np.any([m[b.columns[n]] for n, m in marks.items()], 0) @ b.r)
-        )
-
-    singletons = alone(list(sizes))
-    rank = terms + fixed.rank(sizes) - singletons
-    in_clusters = max(fixed.rank(nested) - alone(nested) - 1, 0)
-    return int(squares[0]) - singletons, rank, rank - in_clusters, singletons

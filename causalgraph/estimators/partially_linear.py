@@ -26,17 +26,17 @@ from causalgraph.estimators.adjustment import (
 )
 from causalgraph.estimators.method import Options, Request
 from causalgraph.estimators.partialling import (
+    OUTCOME,
+    TREATMENT,
     Decided,
     Nuisance,
     Residuals,
+    Slope,
     choose_controls,
     decided_by_a_logit,
-    for_few_units,
     modelled,
     numbered_units,
     partial_out,
-    slope_covariance,
-    weight_of,
 )
 from causalgraph.estimators.scores import Task
 from causalgraph.inference.covariance import Covariance
@@ -46,7 +46,6 @@ from causalgraph.models import Auto, Logit
 from causalgraph.models.model import AnyModel, in_words, is_flexible, require_model
 
 WEIGHTED = Target("weighted", ())
-_TREATMENT, _OUTCOME = "the treatment", "the outcome"
 _ROUNDING = 1e-10  # a share of a sum of squares
 _ONE_ROW = 1.5  # effective rows, once the controls have had their share
 
@@ -103,10 +102,11 @@ class PartiallyLinear(AdjustingMethod):
 
     def solve(self, sample: Sample, task: Task) -> PartiallyLinearFit:
         """The slope, or the change that it implies between the task's two doses."""
-        given, restrictions = sample, []
+        given = sample
+        restrictions: tuple[str, ...] = ()
         if len(sample.arms) > 2:
             sample = replace(sample.where(lambda block: block.t < 2), arms=sample.arms[:2])
-            restrictions = [f"with {sample.treatment} = {sample.arms[1]} or {sample.arms[0]}"]
+            restrictions = (f"with {sample.treatment} = {sample.arms[1]} or {sample.arms[0]}",)
         missingness: tuple[FirstStage, ...] = ()
         if sample.has_gaps:
             weighed, stage = weigh_observed(modelled(sample), None, task.seed)
@@ -114,42 +114,36 @@ class PartiallyLinear(AdjustingMethod):
 
         left = self._residuals(sample, task.seed)
         left.require_spare_rows(1)
-        (spread, product), _ = left.products
-        if spread <= _ROUNDING * left.squares[0]:
+        if left.products[0, 0] <= _ROUNDING * left.squares[0]:
             raise _decided(sample, left).refusal()
-        slope, step = product / spread, 1.0 if task.doses is None else np.diff(task.doses)[0]
-
-        def parts(block: Block) -> Parts:
-            t, y = left(block)
-            own = weight_of(block) * t * (y - slope * t) * (step / spread)
-            return Parts(own[None], np.zeros((1, 1)))
-
+        slope, step = Slope(left), 1.0 if task.doses is None else np.diff(task.doses)[0]
         return PartiallyLinearFit(
             sample=sample,
             given=given,
             method=self,
             task=task,
-            values=np.array([slope * step]),
-            parts=parts,
+            values=np.array([slope.value * step]),
+            parts=lambda block: Parts(step * slope.influence(block), np.zeros((1, 1))),
             first_stages=missingness,
-            nuisance={
-                "treatment": [left.model_of(0, _TREATMENT)],
-                "outcome": [left.model_of(1, _OUTCOME)],
-                "missingness": [stage.model for stage in missingness],
-            },
-            restrictions=tuple(restrictions),
+            nuisance=slope.models() | {"missingness": [stage.model for stage in missingness]},
+            restrictions=restrictions,
             notes=left.notes(),
-            residuals=left,
+            slope=slope,
         )
 
     def _residuals(self, sample: Sample, seed: int) -> Residuals:
         t_centre = 0.0 if sample.arms else sample.centres[sample.treatment]
         y_centre = 0.0 if sample.is_binary else sample.centres[sample.outcome]
-        t: ByRow = lambda block: block.t - t_centre  # noqa: E731
-        y: ByRow = lambda block: block.y - y_centre  # noqa: E731
+
+        def t(block: Block) -> Floats:
+            return block.t - t_centre
+
+        def y(block: Block) -> Floats:
+            return block.y - y_centre
+
         nuisances = [
-            Nuisance(self.treatment, {_TREATMENT: t}, bool(sample.arms)),
-            Nuisance(self.outcome, {_OUTCOME: y}, sample.is_binary),
+            Nuisance(self.treatment, {TREATMENT: t}, bool(sample.arms)),
+            Nuisance(self.outcome, {OUTCOME: y}, sample.is_binary),
         ]
         for model, (name,), is_binary in nuisances:
             if isinstance(model, Logit) and not is_binary:
@@ -172,10 +166,15 @@ class PartiallyLinearEffect(AdjustedEffect):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PartiallyLinearFit(AdjustedFit):
-    """The slope, and the residuals of the treatment and the outcome that it is between."""
+    """The slope, times the gap between two doses if they were named."""
 
     result: Any = PartiallyLinearEffect
-    residuals: Residuals
+    slope: Slope
+
+    @property
+    def residuals(self) -> Residuals:
+        """The treatment and the outcome, net of the covariates."""
+        return self.slope.residuals
 
     def whom(self) -> str:
         rows = " ".join([f"the {self.n:,} rows", *self.restrictions])
@@ -183,25 +182,23 @@ class PartiallyLinearFit(AdjustedFit):
 
     def described(self, options: Options) -> Self:
         caveats = self.caveats + _staggered_timing(self.sample)
-        caveats += numbered_units(self.sample, options) * self.method.is_textbook
+        if self.method.is_textbook:
+            caveats += numbered_units(self.sample, options)
         return replace(super().described(options), caveats=caveats)
 
     def group_weights(self) -> ByRow:
-        left = self.residuals
-        return lambda block: weight_of(block) * left(block)[:1] ** 2
+        return self.slope.leverage
 
     def support(self) -> Sequence[Support]:
-        sample, left = self.sample, self.residuals
-        decided = 0.0
-        if is_flexible(*self.method.models()):
-            decided = 1 - left.products[0, 0] / left.within[0, 0]
-        if sample.arms:
-            decided = max(decided, decided_by_a_logit(sample))
-        return [_decided(sample, left, decided)]
+        decided = self.slope.decided if is_flexible(*self.method.models()) else 0.0
+        if self.sample.arms:
+            decided = max(decided, decided_by_a_logit(self.sample))
+        return [_decided(self.sample, self.residuals, decided)]
 
     def covariance(self, gradient: Floats) -> Covariance:
         found = self.covariance_of(self.estimates)
-        if not found.clusters and found.effective_rows[0] < _ONE_ROW * self._factor:
+        factor = self.residuals.small_sample_factor(1, self.sample)
+        if not found.clusters and found.effective_rows[0] < _ONE_ROW * factor:
             raise DataError(
                 f"All the variation in {self.sample.treatment!r} comes from one row or one change, "
                 "so no error can be measured. Add rows in which it varies."
@@ -209,19 +206,15 @@ class PartiallyLinearFit(AdjustedFit):
         return found
 
     def covariance_of(self, estimates: Estimates) -> Covariance:
-        return slope_covariance(estimates, self._factor, corrected=not self.method.is_textbook)
+        return self.slope.covariance(estimates, corrected=not self.method.is_textbook)
 
     def refine(self, interval: Interval, covariance: Covariance, options: Options) -> Interval:
-        outcome = self.residuals.products[1, 1]
-        if outcome <= 1e-14 * self.residuals.squares[1]:  # the covariates decide the outcome
+        left = self.residuals
+        if left.products[1, 1] <= 1e-14 * left.squares[1]:  # the covariates decide the outcome
             return wald(0.0, 0.0, options.level)
         if self.method.is_textbook:
-            return for_few_units(interval, self.estimates, self._factor, options.level)
+            return self.slope.for_few_units(interval, self.estimates, options.level)
         return interval
-
-    @property
-    def _factor(self) -> float:
-        return self.residuals.small_sample_factor(1, self.sample)
 
 
 def _decided(sample: Sample, left: Residuals, share: float = 1.0) -> Support:

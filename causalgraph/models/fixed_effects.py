@@ -1,92 +1,86 @@
 """Least squares on an indicator for every level of some categories, without the indicators.
 
 The normal equations need only each level's weight and the weight that two levels share, so they
-come from sums over blocks. The widest category's equations are diagonal and are eliminated, and
+come from one sum over blocks. The widest category's equations are diagonal and are eliminated, and
 conjugate gradients solve the rest, as in Abowd, Creecy and Kramarz (2002).
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import reduce
-from itertools import combinations
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats, Ints, sums_by
+from causalgraph.data.block import Array, Floats, Ints, sums_by, total
 from causalgraph.errors import MethodError, listing
 
-_TOLERANCE = 1e-22  # on the gradient's square, as a share of a column's sum of squares
+_TOLERANCE = 1e-11  # on the gradient, as a share of a column's norm
 _MOST_STEPS = 20_000
-_MOST_LOOSE_PAIRS = 2_000_000
+_CELLS_PER_ROW = 2  # a cross table with more is sparse
 
 
-class ByLevel:
-    """Sums within each of `count` levels. Rows wait until they are worth a table of that size.
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """A table of sums, as a part of a sum over blocks.
 
-    >>> one = ByLevel(np.array([2, 0, 2]), np.array([[1.0, 2.0, 3.0]]), 3)
-    >>> (one + one).sums()
+    Rows wait until they are as many as the table is large, which keeps the whole sum linear.
+
+    >>> one = Tally.by_level(np.array([2, 0, 2]), np.array([[1.0, 2.0, 3.0]]), 3)
+    >>> (one + one).table()
     array([[4., 0., 8.]])
     """
 
-    def __init__(self, codes: Ints, values: Floats, count: int) -> None:
-        self._count, self._waiting = count, [(codes, values)]
-        self._table: Floats | float = 0.0
+    tabulate: Callable[..., Any]
+    size: int
+    waiting: list[tuple[Array, ...]]
+    done: Any = None
 
-    def __add__(self, other: ByLevel) -> ByLevel:
-        both = object.__new__(ByLevel)
-        both._count, both._waiting = self._count, self._waiting + other._waiting
-        both._table = self._table + other._table if np.ndim(other._table) else self._table
-        if sum(len(codes) for codes, _ in both._waiting) > 2 * self._count:
-            both._table, both._waiting = both.sums(), []
-        return both
+    @staticmethod
+    def by_level(codes: Ints, values: Floats, count: int) -> Tally:
+        """The sums of each row of `values` within each of `count` levels."""
+        return Tally(partial(sums_by, count=count), count, [(codes, values)])._settled()
 
-    def sums(self) -> Floats:
-        """A column of sums for each level."""
-        if not self._waiting:
-            return np.asarray(self._table)
-        codes, values = (np.concatenate(each, axis=-1) for each in zip(*self._waiting, strict=True))
-        return self._table + sums_by(codes.astype(np.intp, copy=False), values, self._count)
+    @staticmethod
+    def by_pair(a: Ints, b: Ints, weight: Floats, shape: tuple[int, int], rows: int) -> Tally:
+        """The weight in each pair of levels of two categories, for a sample of so many `rows`."""
+        if (cells := shape[0] * shape[1]) > _CELLS_PER_ROW * rows:
+            pairs = a.astype(np.int32), b.astype(np.int32), weight
+            return Tally(partial(_sparse_table, shape), 2**21, [pairs])
+        return Tally(partial(_dense_table, shape), cells, [(a * np.intp(shape[1]) + b, weight)])
 
+    def __add__(self, other: Tally) -> Tally:
+        done = total([self.done, other.done])
+        return Tally(self.tabulate, self.size, self.waiting + other.waiting, done)._settled()
 
-class Crossing:
-    """The weight that each level of one category shares with each level of another."""
+    def table(self) -> Any:
+        """The sums of all rows."""
+        if len(self.waiting) < 2:
+            return total([self.done, *(self.tabulate(*rows) for rows in self.waiting)])
+        rows = (np.concatenate(each, axis=-1) for each in zip(*self.waiting, strict=True))
+        return total([self.done, self.tabulate(*rows)])
 
-    def __init__(self, parts: list[tuple[Floats, Ints, Ints]], shape: tuple[int, int]) -> None:
-        self._parts, self._shape = parts, shape
-
-    def __add__(self, other: Crossing) -> Crossing:
-        both = Crossing(self._parts + other._parts, self._shape)
-        sizes = [len(part[0]) for part in both._parts]
-        # Merging only when the pairs have doubled keeps the whole reduction linear.
-        if sum(sizes) > max(2 * sizes[0], _MOST_LOOSE_PAIRS):
-            merged = both.matrix()
-            merged.sum_duplicates()
-            merged = merged.tocoo()
-            both._parts = [(merged.data, merged.row, merged.col)]
-        return both
-
-    def matrix(self) -> Any:
-        """The sparse matrix of those weights, in which a pair may have several entries."""
-        from scipy.sparse import coo_array
-
-        weight, first, second = map(np.concatenate, zip(*self._parts, strict=True))
-        pairs = coo_array((weight, (first, second)), self._shape)
-        pairs.has_canonical_format = True  # spares a sort: products add up repeats anyway
-        found = pairs.tocsr()
-        found.eliminate_zeros()
-        return found
+    def _settled(self) -> Tally:
+        if sum(len(rows[0]) for rows in self.waiting) <= self.size:
+            return self
+        table = self.table()
+        return Tally(self.tabulate, max(self.size, getattr(table, "nnz", 0)), [], table)
 
 
-def crossings(block: Block, sizes: Mapping[str, int], weight: Floats) -> tuple[Crossing, ...]:
-    """A block's part of the crossing of each pair of categories, which have so many levels."""
-    codes = {name: block.columns[name].astype(np.int32) for name in sizes}
-    return tuple(
-        Crossing([(weight, codes[a], codes[b])], (sizes[a], sizes[b]))
-        for a, b in combinations(sizes, 2)
-    )
+def _dense_table(shape: tuple[int, int], cells: Ints, weight: Floats) -> Array:
+    return np.bincount(cells, weight, shape[0] * shape[1]).reshape(shape)
+
+
+def _sparse_table(shape: tuple[int, int], a: Ints, b: Ints, weight: Floats) -> Any:
+    from scipy.sparse import coo_array
+
+    pairs = coo_array((weight, (a, b)), shape)
+    pairs.has_canonical_format = True  # spares a sort: products add up repeats anyway
+    table = pairs.tocsr()
+    table.eliminate_zeros()
+    return table
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,43 +88,49 @@ class FixedEffects:
     """The normal equations of the indicators of some categories, the widest first."""
 
     weights: Mapping[str, Floats]  # of each level
-    shared: Mapping[tuple[str, str], Any]  # a sparse matrix for each pair, in that order
+    shared: Mapping[tuple[str, str], Any]  # the cross table of each pair, in that order
 
     def solve(self, sums: Mapping[str, Floats], squares: Floats) -> dict[str, Floats]:
         """Each level's effect on some columns, from their sums by level and sums of squares."""
-        from scipy.sparse import block_array, diags_array, hstack
+        if len(sums) < 2:
+            return {name: sums[name] * reciprocal(self.weights[name]) for name in sums}
+        from scipy.sparse.linalg import LinearOperator, cg
 
         first, *rest = self.weights
-        own = sums[first].T * (inverse := _inverse(self.weights[first]))
-        if not rest:
-            return {first: own.T}
-        cross = reduce(lambda a, b: hstack([a, b], "csr"), (self.shared[first, n] for n in rest))
-        blocks = {**self.shared, **{(b, a): each.T for (a, b), each in self.shared.items()}}
-        blocks |= {(name, name): diags_array(self.weights[name]) for name in rest}
-        others = block_array([[blocks[a, b] for b in rest] for a in rest], format="csr")
-        scale = _inverse(others.diagonal())
+        tables = {**self.shared, **{(b, a): each.T for (a, b), each in self.shared.items()}}
+        weight = np.concatenate([self.weights[name] for name in rest])[:, None]
+        starts = np.cumsum([len(self.weights[name]) for name in rest[:-1]], dtype=int)
+        # All columns are solved for as one vector, scaled to a unit diagonal and to unit norms.
+        root, norms = np.sqrt(reciprocal(weight)), np.sqrt(squares)
+        inverse = reciprocal(self.weights[first])[:, None]
 
-        gradient = np.vstack([sums[name].T for name in rest]) - cross.T @ own
-        found, direction = np.zeros_like(gradient), gradient * scale
-        size = (gradient * direction).sum(axis=0)
-        for _ in range(_MOST_STEPS):
-            if not len(active := np.flatnonzero(size > _TOLERANCE * squares)):
-                parts = np.split(found.T, np.cumsum([len(self.weights[n]) for n in rest]), axis=1)
-                return {first: (own - cross @ found * inverse).T} | dict(
-                    zip(rest, parts[:-1], strict=True)
-                )
-            along = direction[:, active]
-            moved = others @ along - cross.T @ (cross @ along * inverse)
-            step = size[active] / (along * moved).sum(axis=0)
-            found[:, active] += step * along
-            gradient[:, active] = left = gradient[:, active] - step * moved
-            smaller = (left * left * scale).sum(axis=0)
-            direction[:, active] = left * scale + smaller / size[active] * along
-            size[active] = smaller
-        raise MethodError(
-            f"The fixed effects of {listing(self.weights)} did not converge: too few rows link "
-            "their levels. Group the levels of one of them."
-        )
+        def of_others(name: str, effects: Mapping[str, Floats]) -> Any:
+            """The sums of the other categories' effects within each level of one."""
+            return sum(tables[name, other] @ effects[other] for other in effects if other != name)
+
+        def effects_at(vector: Floats) -> dict[str, Floats]:
+            """The effects of the rest, with those of the first that make up for them."""
+            effects = dict(
+                zip(rest, np.split(vector.reshape(len(root), -1) * root, starts), strict=True)
+            )
+            return {first: -inverse * of_others(first, effects), **effects}
+
+        def times(vector: Floats) -> Floats:
+            effects = effects_at(vector)
+            spilled: Floats = root * np.vstack([of_others(name, effects) for name in rest])
+            return vector + spilled.ravel()
+
+        alone = {first: inverse * sums[first].T}
+        left = np.vstack([sums[name].T - of_others(name, alone) for name in rest])
+        target = (left * root * reciprocal(norms)).ravel()
+        system = LinearOperator((len(target), len(target)), times, dtype=float)
+        vector, failed = cg(system, target, rtol=0, atol=_TOLERANCE, maxiter=_MOST_STEPS)
+        if failed:
+            raise MethodError(
+                f"The fixed effects of {listing(self.weights)} did not converge: too few rows link "
+                "their levels. Group the levels of one of them."
+            )
+        return {n: (each * norms + alone.get(n, 0)).T for n, each in effects_at(vector).items()}
 
     def rank(self, names: Collection[str]) -> int:
         """How many independent indicators these categories have.
@@ -145,17 +145,22 @@ class FixedEffects:
             for at, name in enumerate(ordered)
         )
 
-    def _linked_groups(self, a: str, b: str) -> int:
-        from scipy.sparse import csr_array
+    def _linked_groups(self, wider: str, name: str) -> int:
+        from scipy.sparse import csc_array
         from scipy.sparse.csgraph import connected_components
 
-        shared = self.shared[a, b]
-        wide, count = shared.shape[0], sum(shared.shape)
-        starts = np.pad(shared.indptr, (0, count - wide), "edge")
-        graph = csr_array((shared.data, shared.indices + wide, starts), (count, count))
-        unused = sum(np.count_nonzero(self.weights[name] == 0) for name in (a, b))
-        return int(connected_components(graph, directed=False)[0] - unused)
+        # Each wider level links all the levels that it meets with one of them.
+        table = self.shared[wider, name]
+        if isinstance(table, np.ndarray):
+            chosen = table.argmax(axis=1)
+        else:
+            chosen = table.indices.take(table.indptr[:-1], mode="clip")
+        starts = np.arange(len(chosen) + 1)
+        links = csc_array((np.ones(len(chosen)), chosen, starts), table.shape[::-1]).tocsr() @ table
+        unused = np.count_nonzero(self.weights[name] == 0)
+        return int(connected_components(links > 0, directed=False)[0] - unused)
 
 
-def _inverse(weights: Floats) -> Floats:
-    return np.divide(1, weights, np.zeros(len(weights)), where=weights > 0)[:, None]
+def reciprocal(values: Floats) -> Floats:
+    """One over each value, or 0 where that is 0."""
+    return np.divide(1, values, np.zeros(values.shape), where=values > 0)

@@ -319,3 +319,9 @@ def test_few_clusters_lengthen_a_strong_instruments_interval_and_not_its_error()
     effect = cg.estimate(estimand, data, LINEAR, cluster="g")
     assert (effect.interval, effect.is_weak) == ("Bell-McCaffrey", False)
     assert np.ptp(effect.ci) > 2.1 * stdtrit(effect.df, 0.975) * effect.se
+
+
+def test_several_instruments_that_do_not_vary_are_refused_under_a_flexible_model():
+    data = CARD.assign(nearc2=CARD.south, nearc4=1)
+    with pytest.raises(cg.DataError, match="does not vary"):
+        card(instruments="nearc2 nearc4", data=data, method=None)

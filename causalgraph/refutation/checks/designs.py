@@ -101,7 +101,7 @@ class OverIdentification(Check):
                 f"reaches {outcome} only through the treatment must be argued, not tested.",
             )
         statistic = effect.fit.moments.disagreement() if effect.se else 0.0
-        p_value = effect.fit.reference.tail(statistic, spare)
+        p_value = effect.fit.tail(statistic, spare)
         if p_value < trial.alpha:
             message = (
                 f"The instruments ({names}) point to different effects ({p_is(p_value)}), so one "
