@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+
+from causalgraph.parallel import cached_property
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
@@ -18,8 +20,12 @@ Array = NDArray[Any]
 T = TypeVar("T")
 
 BLOCK_ROWS = 8192  # short enough for the processor's cache, long enough to hide Python's overhead
-_FEW_COLUMNS = 20  # with so few, a block can be twice as long
+_FEW_COLUMNS = 20  # with so few, a block can be four times as long
 _MEMO_SIZE = 8
+_LOOSE_VALUES = 1 << 18  # fewer are not worth a merge
+_FEW_ROWS = 3  # BLAS multiplies by so few vectors quicker one by one than as a matrix
+_ONES = np.ones(4 * BLOCK_ROWS)
+_ONES.flags.writeable = False
 
 # Freeing one large array makes glibc keep the memory of a block's temporaries for the next block,
 # rather than hand it back and fault it in again, which can take as long as the arithmetic.
@@ -67,18 +73,26 @@ class Block:
         """The outcome, with 0 where it is missing."""
         return self.columns[self.roles.outcome] if self.roles.outcome else ones(len(self))
 
+    @cached_property
+    def in_arms(self) -> dict[int, Floats]:
+        """Where `in_arm` keeps its results, which last only as long as the treatment does."""
+        return {}
+
     def take(self, rows: slice | Ints | Mask) -> Block:
         """The chosen rows."""
         if not isinstance(rows, slice) and rows.dtype == bool:
             rows = np.flatnonzero(rows)
         columns = {name: values[rows] for name, values in self.columns.items()}
-        w, r, cluster, row = (each[rows] for each in (self.w, self.r, self.cluster, self.row))
-        return Block(columns, w, r, cluster, row, self.roles)  # type: ignore[arg-type]
+        row = self.row[rows]
+        w, r = (ones(len(row)) if is_ones(each) else each[rows] for each in (self.w, self.r))
+        cluster = row if self.cluster is self.row else self.cluster[rows]
+        return Block(columns, w, r, cluster, row, self.roles)
 
     def split(self) -> Iterator[Block]:
         """The same rows in blocks that fit the cache; none if there are no rows."""
         if len(self) > 2 * BLOCK_ROWS:
-            step = BLOCK_ROWS * (2 if len(self.columns) <= _FEW_COLUMNS else 1)
+            longest = BLOCK_ROWS * (4 if len(self.columns) <= _FEW_COLUMNS else 1)
+            step = -(-len(self) // (2 * -(-len(self) // (2 * longest))))  # an even number of them
             yield from (self.take(slice(i, i + step)) for i in range(0, len(self), step))
         elif len(self):
             yield self
@@ -137,21 +151,31 @@ class Block:
             for name in blocks[0].columns
         }
         fields = ((block.w, block.r, block.cluster, block.row) for block in blocks)
-        w, r, cluster, row = map(np.concatenate, zip(*fields, strict=True))
-        return Block(columns, w, r, cluster, row, blocks[0].roles)
+        w, r, cluster, row = (
+            ones(sum(map(len, parts))) if all(map(is_ones, parts)) else np.concatenate(parts)
+            for parts in zip(*fields, strict=True)
+        )
+        return Block(columns, w, r, cluster, row, blocks[0].roles)  # type: ignore[arg-type]
 
 
 ByRow = Callable[[Block], Floats]  # values with the block's rows along the last axis
 
 
-@lru_cache(maxsize=64)
 def ones(count: int) -> Floats:
-    """A read-only array of ones that takes no memory."""
-    return np.broadcast_to(1.0, count)
+    """A read-only array of ones that takes no memory of its own."""
+    return _ONES[:count] if count <= len(_ONES) else np.ndarray(count, float, _ONES, strides=(0,))
 
 
-_LOOSE_VALUES = 1 << 18  # fewer are not worth a merge
-_FEW_ROWS = 3  # BLAS multiplies by so few vectors quicker one by one than as a matrix
+def is_ones(values: Array) -> bool:
+    """Whether an array came from `ones`, so that multiplying by it can be spared."""
+    return values.base is _ONES
+
+
+def times(values: Floats, weight: Floats) -> Floats:
+    """`values * weight`, which may be either array itself."""
+    if is_ones(weight):
+        return values
+    return weight if is_ones(values) else values * weight
 
 
 def total(parts: Iterable[T | None]) -> T | None:
@@ -178,12 +202,32 @@ def sums_by(codes: Ints, values: Floats, count: int) -> Floats:
 
 def products(left: Floats, right: Floats) -> Floats:
     """`left @ right.T`, for arrays with data rows along their last axis."""
-    return (right @ left[..., None])[..., 0] if len(left) <= _FEW_ROWS else left @ right.T
+    if not 0 < len(left) <= _FEW_ROWS:
+        return np.dot(left, right.T)  # type: ignore[no-any-return]
+    return np.array([np.dot(right, row) for row in left])
+
+
+def own_products(values: Floats) -> Floats:
+    """`values @ values.T`. BLAS is quickest on rows in fours, so any others go one by one."""
+    odd = len(values) % 4
+    result = np.empty((len(values), len(values)))
+    result[odd:, odd:] = np.dot(values[odd:], values[odd:].T)
+    for at in range(odd):
+        result[at, at:] = result[at:, at] = np.dot(values[at:], values[at])
+    return result
 
 
 def combinations_of(coef: Floats, values: Floats) -> Floats:
     """`coef @ values`, for values with data rows along their last axis."""
-    return (coef[:, None] @ values)[:, 0] if len(coef) <= _FEW_ROWS else coef @ values
+    if len(coef) > _FEW_ROWS:
+        return np.dot(coef, values)  # type: ignore[no-any-return]
+    result = np.empty((len(coef), values.shape[1]))
+    for row, out in zip(coef, result, strict=True):
+        if np.count_nonzero(row):
+            np.dot(row, values, out=out)
+        else:
+            out.fill(0)
+    return result
 
 
 class Keyed:

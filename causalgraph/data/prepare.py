@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalgraph.data import sample as samples
 from causalgraph.data.block import Array, Block, Ints, Roles, ones
 from causalgraph.data.eligibility import as_criteria, eligible
 from causalgraph.data.questions import (
@@ -23,6 +24,7 @@ from causalgraph.data.questions import (
 )
 from causalgraph.data.sample import Held, Sample, Streamed
 from causalgraph.data.schema import (
+    COLUMNS_IN_BLOCK,
     MOST_LEVELS,
     Reader,
     Tally,
@@ -38,8 +40,10 @@ from causalgraph.data.table import Table
 from causalgraph.data.treatment import Levels, choose_arms, event_codes
 from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.io.cells import Rule
+from causalgraph.parallel import in_parallel
 
 _DAY = 86_400.0
+_ENOUGH = 4  # columns of measurements, for no two rows to agree in all
 _SECOND_CLUSTER = "(the second clusters)"
 _IDENTIFIER_NAME = re.compile(
     r"(^|[\W_])(?i:id|uid|pid)$|[a-z](Id|ID)$"
@@ -226,7 +230,12 @@ def prepare(
     frame = table.frame
     rows = Streamed(table, encode) if frame is None else Held.of(encode(frame, np.arange(n_given)))
     units = {name: unit for name in names if (unit := table.info[name].unit)}
-    return Sample(
+    varying = [name for name in covariates if name not in levels] + [*filter(None, [outcome])]
+    distinctive = _distinctive(varying, tallies) if n > samples.PILOT_ROWS else ()
+    ranges = {name: np.ptp(tallies[name].ends) for name in distinctive}
+    ranges |= {name: ranges[name] / _DAY for name in in_days if name in ranges}
+    ranges |= {outcome: 1.0} if outcome and codes[outcome] else {}
+    sample = Sample(
         rows,
         *named,
         tuple(covariates),
@@ -245,7 +254,10 @@ def prepare(
         units=units | dict.fromkeys(in_days, "days"),
         labels=reading.labels or {},
         dates=tuple(n for n in covariates if tallies[n].kind == "M" and n not in levels),
+        ranges=ranges,
     )
+    counts = [tallies[treatment].counts[arm] for arm in arms] if treatment and arms else [n]
+    return sample.counted(counts) if sum(counts) == n and not reading.weights else sample
 
 
 def open_questions(
@@ -277,6 +289,18 @@ def open_questions(
         elif len(named) < 2 and arms.name not in settled and arms.are_numbers:
             found.append(about_dose(arms.name, rest))
     return [question for question in found if question]
+
+
+def _distinctive(names: Sequence[str], tallies: Mapping[str, Tally]) -> Sequence[str]:
+    """Enough number columns to tell the rows apart, chosen by neither name nor units."""
+
+    def lopsidedness(name: str) -> float:
+        (low, high), mean = tallies[name].ends, tallies[name].total / tallies[name].numbers
+        return abs((mean - low) / (high - low) - 0.5)
+
+    varying = [name for name in names if tallies[name].ends[0] < tallies[name].ends[1]]
+    untied = [name for name in varying if tallies[name].extremes.is_untied]
+    return sorted(untied, key=lopsidedness)[:_ENOUGH] if len(untied) > _ENOUGH else varying
 
 
 def _role(name: str, table: Table, tallies: Mapping[str, Tally], reading: Reading) -> Levels:
@@ -386,7 +410,8 @@ class _Encoder:
             is_view = self.copies and isinstance(kept, slice)
             return numbers.copy() if is_view else np.ascontiguousarray(numbers)
 
-        columns, rows = {name: values(name) for name in self.codes}, rows[kept]
+        arrays = in_parallel(values, self.codes, len(frame) / COLUMNS_IN_BLOCK)
+        columns, rows = dict(zip(self.codes, arrays, strict=True)), rows[kept]
         w, r = w[kept] / self.mean_weight if weights else ones(len(rows)), ones(len(rows))
         if gappy:
             columns[outcome], r = np.nan_to_num(columns[outcome]), 1.0 - np.isnan(columns[outcome])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -11,11 +11,21 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Ints, Mask, Roles, products, total
+from causalgraph.data.block import (
+    Array,
+    Block,
+    Floats,
+    Ints,
+    Mask,
+    Roles,
+    ones,
+    own_products,
+    total,
+)
 from causalgraph.data.strata import SamplingDesign
 from causalgraph.data.table import Table, streamed_error
 from causalgraph.errors import DataError
-from causalgraph.parallel import cached_property
+from causalgraph.parallel import cached_property, in_parallel
 
 T = TypeVar("T")
 Step = Callable[[Block], Block]
@@ -37,18 +47,20 @@ class Held:
         return Held(block.split(), block)
 
     def sum(self, part: Callable[[Block], T]) -> T | None:
-        return total(map(part, self._visit()))
+        return total(self._each(part))
 
     def map(self, step: Step) -> Held:
-        return Held(map(step, self._visit()))
+        return Held(self._each(step))
 
     def joined(self) -> Block:
         """All rows as one block."""
         return (self._joined or Block.join(self.blocks)).afresh()
 
-    def _visit(self) -> Iterator[Block]:
+    def _each(self, function: Callable[[Block], T]) -> Iterator[T]:
         # Design matrices are kept between passes only while they take little memory.
-        return (block if self._is_small else block.afresh() for block in self.blocks)
+        if self._is_small:
+            return map(function, self.blocks)
+        return in_parallel(function, (block.afresh() for block in self.blocks))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +119,7 @@ class Sample:
     units: Mapping[str, str] = field(default_factory=dict)  # of columns that have one
     labels: Mapping[str, str] = field(default_factory=dict)  # what readers call some columns
     dates: tuple[str, ...] = ()  # the covariates that hold seconds since 1970
+    ranges: Mapping[str, float] = field(default_factory=dict)  # of columns that tell the rows apart
 
     def sum(self, part: Callable[[Block], T]) -> T:
         """Add up `part(block)` over all blocks, as `sums.total` does."""
@@ -209,23 +222,21 @@ class Sample:
         return pd.Series(filled, self.index, name=name)
 
     @cached_property
-    def _totals(self) -> tuple[Floats, Floats]:
-        """Each arm's rows, weight and squared outcomes; and each number column's squares."""
-        count, centre = len(self.arms), self.centres.get(self.outcome, 1.0)
-        centred = self._centred(self._numbers if self.n_given > PILOT_ROWS else [])
+    def _totals(self) -> Floats:
+        """Each arm's number of rows, and its weight."""
+        count = len(self.arms)
 
-        def part(block: Block) -> tuple[Floats, Floats]:
-            values = np.empty((3, len(block)))
-            values[0], values[1], values[2] = 1, block.w, ((block.y - centre) * (block.r > 0)) ** 2
-            arms = block.t == np.arange(count)[:, None] if count else values[:1]
-            columns = centred(block)
-            return products(values, arms.astype(float)), np.vecdot(columns, columns)
+        def part(block: Block) -> Floats:
+            arms = block.t == np.arange(count)[:, None] if count else ones(len(block))[None]
+            return np.array([(np.count_nonzero(rows), np.dot(rows, block.w)) for rows in arms]).T
 
-        return self.rows.sum(part) or (np.zeros((3, count or 1)), np.zeros(0))
+        found = self.rows.sum(part)
+        return np.zeros((2, count or 1)) if found is None else found
 
-    @property
-    def _by_arm(self) -> Floats:
-        return self._totals[0]
+    def counted(self, counts: Sequence[int]) -> Sample:
+        """The same sample, spared the pass that counts the equally weighted rows of each arm."""
+        vars(self).update(_totals=np.array([counts, counts], float))
+        return self
 
     @property
     def _numbers(self) -> list[str]:
@@ -242,25 +253,30 @@ class Sample:
 
         return centred
 
-    @property
+    @cached_property
     def outcome_variance(self) -> float:
         """Roughly the outcome's variance."""
-        return float(self._by_arm[2].sum()) / self.n
+        centre = self.centres.get(self.outcome, 1.0)
+
+        def part(block: Block) -> float:
+            return float(np.dot(((block.y - centre) * (block.r > 0)) ** 2, block.w))
+
+        return self.pilot.sum(part) / float(self.pilot._totals[1].sum())
 
     @property
     def counts(self) -> Ints:
         """The number of rows in each arm."""
-        return self._by_arm[0].astype(int)  # type: ignore[no-any-return]
+        return self._totals[0].astype(int)  # type: ignore[no-any-return]
 
     @property
     def shares(self) -> Floats:
         """Each arm's share of the sampling weight."""
-        return self._by_arm[1] / self._by_arm[1].sum()  # type: ignore[no-any-return]
+        return self._totals[1] / self._totals[1].sum()  # type: ignore[no-any-return]
 
-    @property
+    @cached_property
     def n(self) -> int:
         """The number of rows."""
-        return int(self._by_arm[0].sum())
+        return int(self._totals[0].sum())
 
     def thinned(self, size: int) -> Sample:
         """About `size` rows, chosen by their position alone, and so not by the partitioning."""
@@ -286,29 +302,32 @@ class Sample:
         rates = np.minimum(1, 0.98 * PILOT_ROWS / len(self.counts) / np.maximum(self.counts, 1))
 
         def drawn(lot: Callable[[Block], Floats]) -> Sample:
-            def thin(block: Block) -> Block:
-                rate = rates[block.t] if len(rates) > 1 else rates[0]
-                return block.changed(w=block.w / rate).take(lot(block) < rate)
+            def thin(block: Block) -> list[Block]:
+                rate = rates.take(block.t) if len(rates) > 1 else np.full(len(block), rates[0])
+                kept = block.take(rows := np.flatnonzero(lot(block) < rate))
+                return [kept.changed(w=kept.w / rate[rows])]
 
-            return self.with_rows(Block.join(self.sum(lambda block: [thin(block).afresh()])))
+            return self.with_rows(Block.join(self.sum(thin)))
 
         # Rows are drawn by their values, so that their order does not matter. Rows that repeat
         # would be drawn all or none, so where many do, they are drawn by position.
         pilot = drawn(lot := self._lot_by_value())
-        expected, distinct = rates @ self.counts, len(np.unique(lot(pilot.whole("")).round(9)))
+        lots = np.sort(pilot.gather(lot))
+        expected, distinct = rates @ self.counts, np.count_nonzero(np.diff(lots) > 1e-9)
         return pilot if 0.9 * expected < distinct <= pilot.n < 1.02 * expected else drawn(_lot)
 
     def _lot_by_value(self) -> Callable[[Block], Floats]:
         """A number in [0, 1): the far digits of a row's standardised distance from the centre."""
-        squares, centre = self._totals[1], self.centres.get(self.outcome, 1.0)
-        centred = self._centred(self._numbers[: len(squares)])
-        scales = self.n / np.append(squares, self._by_arm[2].sum()).clip(1e-100)
+        names = sorted(self.ranges, key=lambda name: name == self.outcome)
+        scales = np.array([2**20 / self.ranges[name] ** 2 for name in names])
+        centred, has_gaps = self._centred(names), self.has_gaps and self.outcome in names
 
         def lot(block: Block) -> Floats:
-            outcome = ((block.y - centre) * (block.r > 0)) ** 2
             values = centred(block)
-            far = (scales[:-1] @ np.square(values, out=values) + scales[-1] * outcome) * 2**16
-            return far - np.floor(far)  # type: ignore[no-any-return]
+            if has_gaps:
+                values[-1] *= block.r > 0
+            far: Floats = np.dot(scales, np.square(values, out=values))
+            return far - np.floor(far)
 
         return lot
 
@@ -333,7 +352,7 @@ class Sample:
         if not (names := self._numbers):
             return set(), {}
         centred = self._centred(names)
-        sums, gram = self.sum(lambda b: ((values := centred(b)).sum(axis=1), values @ values.T))
+        sums, gram = self.sum(lambda b: ((values := centred(b)).sum(axis=1), own_products(values)))
         spread = gram - np.outer(sums, sums) / self.n
         own = np.diag(spread)
         varies = own > 1e-12 * np.diag(gram)

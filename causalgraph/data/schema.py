@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from math import isqrt
+from dataclasses import dataclass, field
+from math import isfinite, isqrt
 from numbers import Number, Real
 from typing import Any
 
@@ -15,10 +16,12 @@ from causalgraph.data.block import Array, Floats, Ints, Mask
 from causalgraph.data.table import Table
 from causalgraph.errors import DataError, listing
 from causalgraph.io.cells import native
-from causalgraph.parallel import cached_property
+from causalgraph.parallel import cached_property, in_parallel
 
 MOST_LEVELS = 2000
 _EXTREMES = 16
+COLUMNS_IN_BLOCK = 10  # so a column must be this many times as long to be worth a thread
+_FEW = 8  # so few distinct numbers are found quicker one by one than by sorting or hashing
 _ENDS = np.r_[:_EXTREMES, -_EXTREMES:0]
 
 
@@ -33,19 +36,18 @@ class Extremes:
     @staticmethod
     def of(numbers: Floats) -> Extremes:
         """The extremes of the finite numbers."""
-
-        def counted(chosen: Floats) -> tuple[Floats, Ints]:
-            values, counts = np.unique(chosen, return_counts=True)
-            finite = np.isfinite(values)
-            return values[finite], counts[finite]
-
         # Only numbers as far out as the extremes of a few of them can matter.
         if (step := isqrt(len(numbers)) // 8) > 8:
-            seen = counted(numbers[::step])[0]
+            seen = _counted(numbers[::step])[0]
             if len(seen) > 2 * _EXTREMES:
-                low, high = seen[_EXTREMES], seen[-_EXTREMES]
-                numbers = numbers.compress((numbers <= low) | (numbers >= high))
-        values, counts = counted(numbers)
+                is_far = numbers <= seen[_EXTREMES]
+                is_far |= numbers >= seen[-_EXTREMES]
+                numbers = numbers.compress(is_far)
+            elif len(seen) <= _FEW:
+                counts = np.array([np.count_nonzero(numbers == value) for value in seen])
+                if counts.sum() == len(numbers):
+                    return Extremes(seen.astype(float), counts)
+        values, counts = _counted(numbers)
         return Extremes._outer(values.astype(float), counts, True)
 
     def __add__(self, other: Extremes) -> Extremes:
@@ -54,6 +56,11 @@ class Extremes:
         values, places = np.unique(np.append(self.values, other.values), return_inverse=True)
         counts = np.bincount(places, np.append(self.counts, other.counts)).astype(int)
         return Extremes._outer(values, counts, self.is_complete and other.is_complete)
+
+    @property
+    def is_untied(self) -> bool:
+        """Whether each of the extremes occurs once, as those of measurements do."""
+        return not self.is_complete and bool(self.counts.max() == 1)
 
     def without(self, values: Collection[float]) -> Extremes:
         """The same, less some values."""
@@ -69,9 +76,20 @@ class Extremes:
         return Extremes(values[_ENDS], counts[_ENDS], False)
 
 
+def _counted(numbers: Floats) -> tuple[Floats, Ints]:
+    """The distinct finite numbers in order, and their counts."""
+    ordered = np.sort(numbers)
+    if len(ordered) and not (isfinite(ordered[0]) and isfinite(ordered[-1])):
+        ordered = ordered[np.isfinite(ordered)]
+    is_edge = np.ones(len(ordered) + 1, bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=is_edge[1:-1])
+    edges = is_edge.nonzero()[0]
+    return ordered[edges[:-1]], edges[1:] - edges[:-1]
+
+
 @dataclass(frozen=True)
 class Tally:
-    """What one column holds. `total`, `numbers`, `word` and `levels` are of the complete rows."""
+    """What one column holds. All but `missing`, `infinite` and `extremes` are of complete rows."""
 
     missing: int = 0
     infinite: int = 0
@@ -86,6 +104,8 @@ class Tally:
     kind: str = ""  # "M" for dates and "m" for durations, whose numbers are seconds
     extremes: Extremes = field(default_factory=Extremes)
     most: float = MOST_LEVELS  # how many levels are too many to list
+    ends: tuple[float, float] = (np.inf, -np.inf)  # the lowest and the highest number
+    counts: Counter[Any] = field(default_factory=Counter)  # of the levels, if they are few
 
     def ordered_levels(self) -> tuple[Any, ...]:
         """The levels in the order of their categories, or else numbers by size and then text."""
@@ -108,6 +128,8 @@ class Tally:
             self.kind or other.kind,
             self.extremes + other.extremes,
             self.most,
+            (min(self.ends[0], other.ends[0]), max(self.ends[1], other.ends[1])),
+            self.counts + other.counts,
         )
 
 
@@ -126,7 +148,7 @@ class Cells:
         else:
             self.values = _numbers(column)
             with np.errstate(invalid="ignore", over="ignore"):
-                self.sum = float(self.values.sum(dtype=float))
+                self.sum = float(np.einsum("i->", self.values, dtype=float))  # quicker than sum
             self.missing = None if np.isfinite(self.sum) else np.isnan(self.values)
 
     def numbers(self) -> Floats:
@@ -147,43 +169,64 @@ class Cells:
 
     @cached_property
     def _coded(self) -> tuple[Ints, list[Any]]:
+        is_plain = self.column.dtype in (np.int64, np.float64) and self.missing is None
+        # A float holds such whole numbers exactly, so the extremes are the values themselves.
+        if is_plain and len(few := self._extremes.values) <= _FEW and (abs(few) < 2**53).all():
+            codes, few = np.zeros(len(self.values), np.int8), few.astype(self.values.dtype)
+            for value in few[1:]:
+                codes += self.values >= value
+            return codes, few.tolist()
         return _factorized(self.column)
+
+    @cached_property
+    def _extremes(self) -> Extremes:
+        return Extremes.of(self.numbers() if self.is_text else self.values)
 
     def tally(self, complete: Mask | None, with_levels: bool, most: float = MOST_LEVELS) -> Tally:
         """Count the cells. Levels are listed for text, and for numbers `with_levels`."""
         missing = 0 if self.missing is None else int(self.missing.sum())
         rows = slice(None) if complete is None else complete
-        levels = self._levels(rows, most) if with_levels or self.is_text else frozenset()
-        dtype = self.column.dtype
+        with_levels = with_levels or self.is_text
+        levels = self._levels(rows, most) if with_levels else frozenset()
+        dtype, extremes = self.column.dtype, self._extremes
         numbers = self.numbers() if self.is_text else self.values
-        tally = Tally(
+        infinite, word = 0, None
+        if self.missing is None and complete is None:
+            counted, ends, total = numbers, extremes.values, self.sum
+        else:
+            infinite = int(np.isinf(numbers).sum())
+            counted = ends = (kept := numbers[rows])[np.isfinite(kept)]
+            total = float(counted.sum())
+            if self.is_text and self.missing is not None:
+                words = np.isnan(numbers) & ~self.missing & (True if complete is None else complete)
+                if words.any():
+                    word = self.column.iloc[first := int(words.argmax())], self.column.index[first]
+        return Tally(
             missing,
+            infinite,
+            total,
+            len(counted),
             is_text=self.is_text and missing < len(numbers),
             is_category=isinstance(dtype, pd.CategoricalDtype),
+            has_amounts=with_levels and self._has_amounts(counted),
+            word=word,
             levels=levels,
             order=tuple(self.column.cat.categories.tolist())
             if getattr(dtype, "ordered", False)
             else (),
             kind=dtype.kind if dtype.kind in "Mm" else "",
-            extremes=Extremes.of(numbers),
+            extremes=extremes,
             most=most,
+            ends=(float(ends.min()), float(ends.max())) if len(ends) else Tally.ends,
+            counts=self._counts(rows) if levels else Counter(),
         )
-        if self.missing is None and complete is None:
-            has_amounts = with_levels and self._has_amounts(numbers)
-            return replace(tally, total=self.sum, numbers=len(numbers), has_amounts=has_amounts)
-        finite = np.isfinite(numbers)
-        counted = finite if complete is None else finite & complete
-        words = np.isnan(numbers) & ~self.missing if self.missing is not None else ~finite
-        words = words if complete is None else words & complete
-        first = int(words.argmax()) if words.any() else None
-        return replace(
-            tally,
-            infinite=int(np.isinf(numbers).sum()),
-            total=float(numbers[counted].sum()),
-            numbers=int(np.count_nonzero(counted)),
-            has_amounts=(with_levels or self.is_text) and self._has_amounts(numbers[counted]),
-            word=None if first is None else (self.column.iloc[first], self.column.index[first]),
-        )
+
+    def _counts(self, rows: slice | Mask) -> Counter[Any]:
+        codes, distinct = self.coded()
+        counts: Counter[Any] = Counter()
+        for code, level in enumerate(distinct if len(distinct) <= _FEW else ()):
+            counts[level] += int(np.count_nonzero(codes[rows] == code))
+        return counts
 
     def _has_amounts(self, numbers: Floats) -> bool:
         if self.is_text and any(isinstance(value, Number) for value in self.distinct):
@@ -208,7 +251,10 @@ def cells_reader(table: Table, names: Sequence[str]) -> Reader:
     """What gives a partition's cells. A frame in memory is read only once."""
 
     def read(frame: pd.DataFrame) -> dict[str, Cells]:
-        return {name: Cells(frame[name]) for name in names}
+        columns = [frame[name] for name in names]
+        return dict(
+            zip(names, in_parallel(Cells, columns, len(frame) / COLUMNS_IN_BLOCK), strict=True)
+        )
 
     if table.frame is None:
         return read
@@ -234,7 +280,11 @@ def survey(
     def part(frame: pd.DataFrame, _: Ints) -> tuple[int, int, tuple[Tally, ...]]:
         cells = cells_of(frame)
         complete = complete_rows(cells, gappy)
-        tallies = tuple(cells[n].tally(complete, n in with_levels, most[n]) for n in names)
+
+        def tally(name: str) -> Tally:
+            return cells[name].tally(complete, name in with_levels, most[name])
+
+        tallies = tuple(in_parallel(tally, names, len(frame) / COLUMNS_IN_BLOCK))
         return len(frame), len(frame) if complete is None else int(complete.sum()), tallies
 
     n_given, n, tallies = table.sum(part) or (0, 0, (Tally(),) * len(names))

@@ -83,7 +83,10 @@ def chances(score: Fitted, block: Block) -> Floats:
 
 def in_arm(block: Block, count: int) -> Floats:
     """1 where a row is in the arm and 0 elsewhere, for each of the first `count` arms."""
-    return (block.t == np.arange(count)[:, None]).astype(float)  # type: ignore[no-any-return]
+    if (found := block.in_arms.get(count)) is None:
+        found = block.in_arms[count] = (block.t == np.arange(count)[:, None]).astype(float)
+        found.flags.writeable = False
+    return found
 
 
 _GROUPS = 10

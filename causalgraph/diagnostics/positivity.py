@@ -85,12 +85,12 @@ def unsupported_share(sample: Sample, score: Fitted, target: Target, compared: i
         chance, weight = chances(score, block), target.weight(block, score)
         lacking = (chance[needed] < least).any(axis=0)
         odds = chance[1] / chance[0]
-        ends = [odds[block.t == 0].max(initial=0), -odds[block.t == 1].min(initial=np.inf)]
-        return float(weight @ lacking), weight.sum(), Largest(np.array(ends))
+        ends = (odds * (block.t == 0)).max(), ((block.t == 1) / odds).max()
+        return float(np.dot(weight, lacking)), weight.sum(), Largest(np.array(ends))
 
     lacking, total, ends = sample.pilot.sum(part)
-    highest_control, lowest_treated = ends.value * [1, -1]
-    return 1.0 if highest_control < lowest_treated * (1 - 1e-6) else float(lacking / total)
+    are_apart = ends.value.prod() < 1 - 1e-6  # the highest control's odds over the lowest treated's
+    return 1.0 if are_apart else float(lacking / total)
 
 
 def honest_score(sample: Sample, score: Fitted, target: Target, compared: int = 2) -> Fitted:

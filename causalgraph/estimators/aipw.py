@@ -14,7 +14,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, is_ones, times
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.chances import TARGETS, Target, in_arm
 from causalgraph.errors import MethodError, require_whole
@@ -162,7 +162,8 @@ def weighted(
     score, target = found.score, task.target
 
     def reweight(block: Block) -> Floats:
-        return inverse_weights(score, target, block).clip(0, most)
+        weights = inverse_weights(score, target, block)
+        return weights if most == np.inf else weights.clip(0, most)
 
     fit = aipw(found.sample, task, outcomes, reweight, score)
     if not is_orthogonal or len(target.tilted) > 1:
@@ -182,9 +183,8 @@ def aipw(
 
     def terms(block: Block) -> tuple[Floats, Floats, Floats]:
         """Each row's weight in the target; and by arm, its weight and its predicted outcome."""
-        factor = block.r if reweight is None else block.r * reweight(block)
-        weight, prediction = in_arm(block, task.arms), np.zeros((task.arms, len(block)))
-        weight *= block.w * factor
+        own = times(block.w, block.r if reweight is None else times(reweight(block), block.r))
+        weight, prediction = in_arm(block, task.arms) * own, np.zeros((task.arms, len(block)))
         for arm, model in outcomes.items():
             prediction[arm] = model.predict(block)[0]
             if reweight is None:
@@ -194,13 +194,14 @@ def aipw(
     def sums(block: Block) -> tuple[float, Floats, Floats, Floats, tuple[Floats, ...]]:
         """The two averages' denominators and numerators, and their slopes by each outcome model."""
         member, weight, prediction = terms(block)
-        residual = np.vecdot(weight, block.y - prediction)
+        predicted, residual = np.dot(prediction, member), np.vecdot(weight, block.y - prediction)
         slopes = tuple(
-            model.slope(block, np.array([member, weight[arm]])[:, None])
+            model.slope(block, np.array([member] + [weight[arm]] * is_weighted)[:, None])
             for arm, model in outcomes.items()
         )
-        return member.sum(), prediction @ member, weight.sum(axis=1) + 1e-300, residual, slopes
+        return member.sum(), predicted, weight.sum(axis=1) + 1e-300, residual, slopes
 
+    is_weighted = reweight is not None
     size, predicted, arm_size, residual, slopes = sample.sum(sums)
     predicted, residual = predicted / size, residual / arm_size
 
@@ -209,7 +210,8 @@ def aipw(
         left = block.y - prediction
         left -= residual[:, None]
         for arm, model in outcomes.items():
-            left[arm] *= model.hc2_factor(block)
+            if not is_ones(factor := model.hc2_factor(block)):
+                left[arm] *= factor
         left *= weight
         left *= 1 / arm_size[:, None]
         prediction -= predicted[:, None]
@@ -217,8 +219,10 @@ def aipw(
         return Parts(left, prediction)
 
     stages = tuple(
-        FirstStage(model, np.outer(np.eye(task.arms)[arm], own / size - weighed / arm_size[arm]))
-        for (arm, model), (own, weighed) in zip(outcomes.items(), slopes, strict=True)
+        FirstStage(
+            model, np.outer(np.eye(task.arms)[arm], own / size - sum(weighed) / arm_size[arm])
+        )
+        for (arm, model), (own, *weighed) in zip(outcomes.items(), slopes, strict=True)
     )
     return ArmFit(
         sample=sample,
@@ -227,7 +231,7 @@ def aipw(
         parts=parts,
         first_stages=stages,
         nuisance={"outcome": list(outcomes.values())},
-        weights=None if reweight is None else lambda block: block.w * block.r * reweight(block),
+        weights=None if reweight is None else lambda b: times(reweight(b), times(b.w, b.r)),
     )
 
 
@@ -291,7 +295,7 @@ def outcome_in_arm(sample: Sample, arm: int, family: Family) -> Response:
         f"the outcome where {sample.treatment} = {sample.arms[arm]}",
         family,
         lambda block: block.y,
-        lambda block: (block.t == arm) & (block.r > 0),
+        lambda block: block.t == arm if is_ones(block.r) else (block.t == arm) & (block.r > 0),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, times
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.balance import balance
 from causalgraph.diagnostics.chances import in_arm
@@ -141,8 +141,8 @@ class ArmFit(AdjustedFit):
         )
 
     def group_weights(self) -> ByRow:
-        weights, count = self.weights or (lambda block: block.w * block.r), len(self.values)
-        return lambda block: in_arm(block, count) * weights(block)
+        weights, count = self.weights or (lambda block: times(block.w, block.r)), len(self.values)
+        return lambda block: times(in_arm(block, count), weights(block))
 
     def balancing_weights(self) -> ByRow | None:
         """The weights, or those that a regression implies."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from numbers import Real
 from typing import Literal
 
@@ -158,7 +159,7 @@ def score_stage(score: Fitted, target: Target, *, is_orthogonal: bool = False) -
 
 
 def _own(chance: Floats, block: Block) -> Floats:
-    own: Floats = chance.ravel().take(block.t * len(block) + np.arange(len(block)))
+    own: Floats = reduce(np.add, chance * in_arm(block, len(chance)))
     return own
 
 

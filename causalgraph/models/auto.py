@@ -83,9 +83,9 @@ def _fit(
         fits = fit(sample, starts=starts)
         if not any(each.is_separated for each in fits):
             return fits
-    elif pilot.n < sample.n and isinstance(responses[0].family, Logistic):
+    elif pilot.n < sample.n:
         drafts = fit(pilot, starts=starts, pseudo_rows=PSEUDO_ROWS, tolerance=REFIT_TOLERANCE)
-        starts = [each.coef for each in drafts]
+        return fit(sample, drafts=drafts, pseudo_rows=PSEUDO_ROWS)
     return fit(sample, starts=starts, pseudo_rows=PSEUDO_ROWS)
 
 

@@ -11,7 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats, Ints, combinations_of, products, sums_by
+from causalgraph.data.block import (
+    Block,
+    Floats,
+    Ints,
+    combinations_of,
+    is_ones,
+    own_products,
+    products,
+    sums_by,
+    times,
+)
 from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError, listing, suggestion
 from causalgraph.parallel import cached_property
@@ -275,22 +285,31 @@ class Basis:
             mixes[name] = np.diff(slopes, axis=0) / (gaps[:-1] + gaps[1:])[:, None]
         return mixes
 
+    @cached_property
+    def _steps(self) -> list[tuple[list[tuple[str, np.ufunc, float]], tuple[str, float] | None]]:
+        """For each feature: each factor's column, what to do to it and with what; and any twin."""
+
+        def step(name: str, code: int, is_centred: bool) -> tuple[str, np.ufunc, float]:
+            if code == NUMBER:
+                return name, np.subtract, self.centres[name] if is_centred else 0.0
+            return name, np.equal, code
+
+        return [
+            ([step(*factor, feature in self.centred) for factor in feature], self._twin(feature))
+            for feature in self.features
+        ]
+
     def _build(self, block: Block) -> Design:
         start = self.width - sum(self.wide.values())
         dense = np.empty((start, len(block)))
         dense[0] = 1
-        for row, feature in zip(dense[1:], self.features, strict=False):
-            is_centred = feature in self.centred
-            for place, (name, code) in enumerate(feature):
-                values = block.columns[name]
-                out = None if place else row
-                if code == NUMBER:
-                    factor = np.subtract(values, self.centres[name] if is_centred else 0.0, out=out)
-                else:
-                    factor = np.equal(values, code, out=out)
-                if place:
-                    row *= factor
-            if twin := self._twin(feature):
+        for row, (((name, compare, value), *others), twin) in zip(
+            dense[1:], self._steps, strict=False
+        ):
+            compare(block.columns[name], value, out=row)
+            for name, compare, value in others:
+                row *= compare(block.columns[name], value)
+            if twin:
                 row -= twin[1] * (block.columns[twin[0]] - self.centres[twin[0]])
         at = 1 + len(self.features)
         for name, mix in self._bends.items():
@@ -357,12 +376,10 @@ class Design:
 
     def gram(self, weight: Floats) -> Floats:
         """The weighted sums of products of all pairs of features. No weight may be negative."""
-        root = np.sqrt(weight)
-        scaled = self.dense * root
-        top = scaled @ scaled.T  # numpy sees the symmetry, and does half the work
+        top = own_products(self.dense if is_ones(weight) else self.dense * np.sqrt(weight))
         if not self.wide:
             return top
-        scaled *= root
+        scaled = times(self.dense, weight)
         top = np.hstack([top, *(sums_by(c, scaled, p.stop - p.start) for p, c in self.wide)])
         gram = np.zeros((self.width, self.width))
         gram[: len(top)], gram[:, : len(top)] = top, top.T

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causalgraph.data.block import Array, Block, Floats, Mask, ones
+from causalgraph.data.block import Array, Block, Floats, Mask, ones, times
 from causalgraph.data.sample import Sample
 
 _LARGEST_EXPONENT = 300.0
@@ -25,7 +25,7 @@ class Family:
 
     def encode(self, values: Array) -> Floats:
         """The response, with one row for each predictor."""
-        return np.atleast_2d(values)
+        return np.atleast_2d(np.asarray(values, float))
 
     def start(self, mean: Floats) -> Floats:
         """Intercepts to start from, given the mean of the encoded response."""
@@ -64,14 +64,20 @@ class Logistic(Family):
         return np.log(np.maximum(mean, 1e-15) / max(1 - mean.sum(), 1e-15))
 
     def predict(self, eta: Floats) -> Floats:
-        return 1 / (1 + np.exp(np.minimum(-eta, _LARGEST_EXPONENT)))  # type: ignore[no-any-return]
+        odds_against = -eta
+        if odds_against.max(initial=0) > _LARGEST_EXPONENT:
+            odds_against.clip(max=_LARGEST_EXPONENT, out=odds_against)
+        np.exp(odds_against, out=odds_against)
+        return 1 / (1 + odds_against)
 
     def link(self, predicted: Floats) -> Floats:
         # The floor keeps a learner's chances of exactly 0 and 1 finite.
         return np.log((predicted + 1e-3) / (1 - predicted.sum(axis=0) + 1e-3))  # type: ignore[no-any-return]
 
     def loss(self, eta: Floats, predicted: Floats, y: Floats) -> Floats:
-        log_chance = np.log(predicted[0]) + np.minimum(eta[0] + _LARGEST_EXPONENT, 0)
+        log_chance = np.log(predicted[0])
+        if eta.min(initial=0) < -_LARGEST_EXPONENT:
+            log_chance += np.minimum(eta[0] + _LARGEST_EXPONENT, 0)
         return (1 - y[0]) * eta[0] - log_chance  # type: ignore[no-any-return]
 
     def curvature(self, predicted: Floats, y: Floats, i: int, j: int) -> Floats:
@@ -79,7 +85,7 @@ class Logistic(Family):
         return predicted[i] * ((i == j) - predicted[j]) + 1e-15 * (i == j)  # type: ignore[no-any-return]
 
     def pull(self, predicted: Floats, derivative: Floats) -> Floats:
-        return predicted * (derivative - (derivative * predicted).sum(axis=-2, keepdims=True))  # type: ignore[no-any-return]
+        return derivative * (predicted * (1 - predicted))  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,9 @@ class Multinomial(Logistic):
 
     def loss(self, eta: Floats, predicted: Floats, y: Floats) -> Floats:
         return _log_total(eta) - (y * eta).sum(axis=0)  # type: ignore[no-any-return]
+
+    def pull(self, predicted: Floats, derivative: Floats) -> Floats:
+        return predicted * (derivative - (derivative * predicted).sum(axis=-2, keepdims=True))  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -148,7 +157,8 @@ class Response:
 
     def weight_in_fit(self, block: Block) -> Floats:
         """Each row's weight, which is 0 for a row that takes no part."""
-        return self.weight(block) if self.rows is None else self.weight(block) * self.rows(block)
+        weight = self.weight(block)
+        return weight if self.rows is None else times(self.rows(block).astype(float), weight)
 
 
 class Summary(NamedTuple):
@@ -189,8 +199,7 @@ class Fitted:
 
     def hc2_factor(self, block: Block) -> Floats:
         """The HC2 factor of each residual."""
-        hat = self.leverage(block)
-        return (1 - hat) ** -0.5 if hat.any() else ones(len(block))
+        return ones(len(block))
 
     def held_out(self) -> Fitted:
         """The fit whose prediction for each of the sample's own rows does not use that row."""
@@ -253,6 +262,9 @@ class HeldAt(Fitted):
 
     def leverage(self, block: Block) -> Floats:
         return self.fit.leverage(block)
+
+    def hc2_factor(self, block: Block) -> Floats:
+        return self.fit.hc2_factor(block)
 
     def held_out(self) -> Fitted:
         return replace(self, fit=self.fit.held_out())

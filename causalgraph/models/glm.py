@@ -7,19 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats, Ints
+from causalgraph.data.block import Block, Floats, Largest, is_ones, ones, times
 from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError
-from causalgraph.models.basis import Basis, Design, whitener
+from causalgraph.models.basis import Basis, whitener
 from causalgraph.models.fitted import Family, Fitted, Given, Logistic, Response, Summary, summarise
 from causalgraph.parallel import cached_property
 
-Moments = tuple[float, Floats, Floats | None]
+Totals = tuple[int, float, Floats]  # the rows that take part, their weight, and the response's sum
+Moments = tuple[Totals, float, Floats, Floats | None]  # loss, minus its gradient, and Hessian
 
 _ROWS_PER_FEATURE_WITHOUT_LEVERAGE = 200
 _MOST_LEVERAGE = 0.8
@@ -29,6 +31,10 @@ _MOST_STEPS = 100
 # On the mean squared change of the linear predictor in the last step; what is left is its square.
 _TOLERANCE = 1e-10
 REFIT_TOLERANCE = 1e-4
+# From a fit on the pilot, steps end when those that are left would add up to under so many standard
+# errors. A flexible model is only an approximation, and one step serves it (Le Cam 1956).
+_ERRORS_LEFT, _FLEXIBLE_ERRORS_LEFT = 1e-3, 0.7
+_SMALL_MOVE = 0.5  # of a row's linear predictor, within which the loss is nearly quadratic
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,12 +73,16 @@ class Glm(Fitted):
 
         def of(block: Block) -> Floats:
             along = self.basis.design(block).times(direction).reshape(len(slope), -1, len(block))
-            return (along * (self.residual(block) * self.hc2_factor(block))).sum(axis=1)  # type: ignore[no-any-return]
+            along *= times(self.residual(block), self.hc2_factor(block))
+            return reduce(np.add, along.swapaxes(0, 1))  # type: ignore[no-any-return]
 
         return of
 
     def leverage(self, block: Block) -> Floats:
         return self._hat(block) if self._is_corrected else super().leverage(block)
+
+    def hc2_factor(self, block: Block) -> Floats:
+        return (1 - self._hat(block)) ** -0.5 if self._is_corrected else ones(len(block))
 
     def _hat(self, block: Block) -> Floats:
         hat = (self._variance_of_predictors(block) * self.curvature(block)).sum(axis=0)
@@ -102,7 +112,7 @@ class Glm(Fitted):
         moved = self._variance_of_predictors(block) * self.residual(block) * self.hc2_factor(block)
         return (pulled * moved).sum(axis=1)  # type: ignore[no-any-return]
 
-    @property
+    @cached_property
     def _is_corrected(self) -> bool:
         """Whether the rows are few enough for their leverage to be corrected for."""
         return (
@@ -128,9 +138,8 @@ class Glm(Fitted):
 
     def residual(self, block: Block) -> Floats:
         """Each row's weighted residuals; 0 for rows that took no part."""
-        return self.response.family.residual(self.predict(block), self._y(block)) * self.weight(
-            block
-        )
+        residual = self.response.family.residual(self.predict(block), self._y(block))
+        return times(residual, self.weight(block))
 
     def curvature(self, block: Block) -> Floats:
         """Each row's weight in the information about each predictor."""
@@ -163,31 +172,33 @@ class Glm(Fitted):
             )
 
     def moments(self, block: Block, with_hessian: bool) -> Moments:
-        """The block's loss, and minus its gradient, and its Hessian, at these coefficients."""
+        """The block's sums for a step of Newton's method from these coefficients."""
         family, design = self.response.family, self.basis.design(block)
-        y, weight = self._y(block), self.response.weight(block)
+        y, weight = family.encode(self.response.values(block)), self.response.weight(block)
         if self.response.rows is not None:
-            design, y, weight = _only(np.flatnonzero(self.response.rows(block)), design, y, weight)
+            rows = np.flatnonzero(self.response.rows(block))
+            design, y = design.take(rows), y.take(rows, axis=1)
+            weight = ones(len(rows)) if is_ones(weight) else weight[rows]
+        totals, y = _totals(y, weight), self._shrunk(y)
         eta = design.times(self.coef)
         predicted = family.predict(eta)
-        loss = float(weight @ family.loss(eta, predicted, y))
-        gradient = design.sums(weight * family.residual(predicted, y)).ravel()
+        loss = float(np.dot(weight, family.loss(eta, predicted, y)))
+        gradient = design.sums(times(family.residual(predicted, y), weight)).ravel()
         if not with_hessian:
-            return loss, gradient, None
+            return totals, loss, gradient, None
         hessian = np.empty((family.predictors, design.width) * 2)
         for i, j in combinations_with_replacement(range(family.predictors), 2):
-            sign = 1 if i == j else -1  # two classes' chances pull against each other
-            gram = design.gram(sign * weight * family.curvature(predicted, y, i, j))
-            hessian[i, :, j] = hessian[j, :, i] = sign * gram
-        return loss, gradient, hessian.reshape(len(gradient), -1)
+            curvature = times(family.curvature(predicted, y, i, j), weight)
+            # Two classes' chances pull against each other.
+            gram = design.gram(curvature) if i == j else -design.gram(-curvature)
+            hessian[i, :, j] = hessian[j, :, i] = gram
+        return totals, loss, gradient, hessian.reshape(len(gradient), -1)
 
     def _y(self, block: Block) -> Floats:
-        y = self.response.family.encode(self.response.values(block))
-        return y + self.shrink * (self.mean[:, None] - y) if self.shrink else y
+        return self._shrunk(self.response.family.encode(self.response.values(block)))
 
-
-def _only(rows: Ints, design: Design, y: Floats, weight: Floats) -> tuple[Design, Floats, Floats]:
-    return design.take(rows), y.take(rows, axis=1), weight[rows]
+    def _shrunk(self, y: Floats) -> Floats:
+        return y * (1 - self.shrink) + self.shrink * self.mean[:, None] if self.shrink else y
 
 
 class NotConverged(MethodError):
@@ -211,25 +222,29 @@ def fit_glms(
     `pseudo_rows` rows at the mean response are spread over the data of a class response. They
     keep its coefficients finite where the classes can be told apart perfectly. `like` holds fits
     on much the same rows, whose Hessians serve a check's draws in place of their own. `drafts`
-    holds fits on the pilot, whose Hessians serve the first step alone.
+    holds fits on the sample's pilot, from which one or two passes over all rows are enough.
     """
+    if drafts:
+        scale, starts = sample.n / drafts[0].sample_rows, [each.coef for each in drafts]
+        guessed = [(round(each.rows * scale), 1.0, each.mean) for each in drafts]
     solvers = []
-    for i, (rows, weight, sums) in enumerate(sample.sum(lambda b: _totals(responses, b))):
+    for i, (rows, weight, sums) in enumerate(guessed if drafts else _all_totals(sample, responses)):
         response = responses[i]
         if not rows:
             raise MethodError(f"No rows are left to fit the model of {response.name}.")
+        is_classes = isinstance(response.family, Logistic)
         coef = np.zeros((response.family.predictors, basis.width))
         coef[:, 0] = response.family.start(sums / weight)
-        shrink = min(pseudo_rows / rows, 0.005) if isinstance(response.family, Logistic) else 0.0
+        shrink = min(pseudo_rows / rows, 0.005) if is_classes else 0.0
         start = coef if starts is None else starts[i]
         glm = Glm(basis, response, start, sample.n, rows, sums / weight, shrink, corrects)
-        borrowed = None
-        if like and isinstance(response.family, Logistic):
-            glm, borrowed = replace(glm, rank=like[i].rank), like[i].inverse * (like[i].rows / rows)
-        elif drafts and isinstance(response.family, Logistic) and not basis.wide:
-            borrowed = drafts[i].inverse  # the pilot's weights add up to the sample's
-        least_gain = tolerance * weight * max(glm.rarest, 1e-3)
-        solvers.append(_Newton(glm, least_gain, borrowed, borrows_once=bool(drafts)))
+        solver = _Newton(glm, tolerance)
+        if like and is_classes:
+            solver.at = replace(glm, rank=like[i].rank)
+            solver.borrowed = like[i].inverse * (like[i].rows / rows)
+        elif drafts and is_classes:
+            solver.start_from(drafts[i], sample.pilot)
+        solvers.append(solver)
     for _ in range(_MOST_STEPS):
         if not (active := [solver for solver in solvers if solver.result is None]):
             return [solver.result for solver in solvers if solver.result]
@@ -244,16 +259,17 @@ def fit_glms(
     )
 
 
-def _totals(responses: Sequence[Response], block: Block) -> tuple[tuple[int, float, Floats], ...]:
-    found = []
-    for response in responses:
-        weight, rows = response.weight(block), len(block)
-        if response.rows is not None:
-            taking_part = response.rows(block)
-            weight, rows = weight * taking_part, int(np.count_nonzero(taking_part))
-        y = response.family.encode(response.values(block))
-        found.append((rows, weight.sum(), (y * weight).sum(axis=1)))
-    return tuple(found)
+def _all_totals(sample: Sample, responses: Sequence[Response]) -> Sequence[Totals]:
+    def of(response: Response, block: Block) -> Totals:
+        y, weight = response.family.encode(response.values(block)), response.weight_in_fit(block)
+        rows = len(block) if response.rows is None else np.count_nonzero(response.rows(block))
+        return int(rows), *_totals(y, weight)[1:]
+
+    return sample.sum(lambda block: tuple(of(response, block) for response in responses))
+
+
+def _totals(y: Floats, weight: Floats) -> Totals:
+    return len(weight), len(weight) if is_ones(weight) else weight.sum(), np.dot(y, weight)
 
 
 def _moments(sample: Sample, solvers: list[_Newton]) -> tuple[Moments, ...]:
@@ -267,17 +283,26 @@ class _Newton:
     It steps by the `borrowed` inverse Hessian of a fit on similar rows, as long as that works well.
     """
 
-    def __init__(
-        self, start: Glm, tolerance: float, borrowed: Floats | None, *, borrows_once: bool = False
-    ) -> None:
-        self._borrows_once = borrows_once
-        self.at, self.tolerance, self.borrowed = start, tolerance, borrowed
+    def __init__(self, start: Glm, tolerance: float) -> None:
+        self.at, self.tolerance = start, tolerance
+        self.borrowed: Floats | None = None
         self.result: Glm | None = None
         self._best, self._gain = start, np.inf
         self._axes: Floats | None = None
+        self._draft: tuple[Glm, Sample] | None = None
 
-    def advance(self, loss: float, gradient: Floats, hessian: Floats | None) -> None:
-        at, best = self.at, self._best
+    def start_from(self, draft: Glm, pilot: Sample) -> None:
+        """Take note of a fit on the pilot. Its Hessian makes the first of two steps cheap."""
+        self._draft = draft, pilot
+        if not (self.at.corrects or self.at.basis.wide):
+            self.borrowed = draft.inverse  # the pilot's weights add up to the sample's
+
+    def advance(
+        self, totals: Totals, loss: float, gradient: Floats, hessian: Floats | None
+    ) -> None:
+        at, best, (rows, weight, sums) = self.at, self._best, totals
+        information = weight * max(at.rarest, 1e-3)
+        least_gain = self.tolerance * information
         if at.basis.ridge:  # on each class's distance from the mean of all, so none is special
             mix = 2 * (np.eye(len(at.coef)) - 1 / (len(at.coef) + 1))
             pull = (mix @ at.coef * at.basis.penalty).ravel()
@@ -286,30 +311,46 @@ class _Newton:
                 hessian = hessian + np.kron(mix, np.diag(at.basis.penalty))
         if not loss <= best.loss + 1e-12 * abs(best.loss):
             self.at, self.borrowed = replace(at, coef=(at.coef + best.coef) / 2), None
-            if self._gain < min(1e4 * self.tolerance, 1e-3):  # rounding now hides what is left
+            if self._gain < min(1e4 * least_gain, 1e-3):  # rounding now hides what is left
                 self.result = replace(best, is_separated=True)
             return
-        inverse = self.borrowed if hessian is None else self._inverse(hessian)
-        assert inverse is not None
-        step = inverse @ gradient
+        found: dict[str, Any] = {"loss": loss, "inverse": self.borrowed}
+        if hessian is not None:
+            found |= self._inverted(hessian)
+        step = found["inverse"] @ gradient
         gain = float(gradient @ step)
         # A negative gain is rounding, which has swamped a curvature near 0.
-        if is_slow := not -self.tolerance <= gain <= self._gain / 10:
+        if is_slow := not -least_gain <= gain <= self._gain / 10:
             self.borrowed = None
-        self._best, self._gain = replace(at, loss=loss, inverse=inverse), gain
-        if hessian is not None and self._axes is not None:
-            self._best = replace(self._best, hessian=hessian, rank=self._axes.shape[1])
-        self.at = replace(
-            self._best, coef=at.coef + step.reshape(at.coef.shape), loss=loss - gain / 2
-        )
-        if hessian is None and self._borrows_once:
+        self._best, self._gain = replace(at, **found), gain
+        step = step.reshape(at.coef.shape)
+        self.at = replace(self._best, coef=at.coef + step, loss=loss - gain / 2)
+        if hessian is None and self._draft:
             # Newton's own steps start here, and their progress is not judged by this one.
             self.borrowed, self._gain = None, np.inf
-        elif type(at.response.family) is Family or gain < self.tolerance:
+        elif is_slow and gain < least_gain:
             # Slow progress means a minimum at infinity, where an untried step can land anywhere.
-            self.result = replace(self._best, is_separated=True) if is_slow else self.at
+            self.result = replace(self._best, is_separated=True)
+        elif (
+            type(at.response.family) is Family
+            or gain < least_gain
+            or self._is_last(step, gain**2 / information)
+        ):
+            self.result = replace(self.at, rows=rows, mean=sums / weight)
 
-    def _inverse(self, hessian: Floats) -> Floats:
+    def _is_last(self, step: Floats, gain_left: float) -> bool:
+        """Whether a step from a draft is so short that its square, which is left, does not matter.
+
+        The pilot must show every feature, for a rare one can take a long step at little gain.
+        """
+        enough = _FLEXIBLE_ERRORS_LEFT if self.at.corrects else _ERRORS_LEFT
+        if not self._draft or gain_left > enough**2 or self._draft[0].rank < self.at.rank:
+            return False
+        design = self.at.basis.design
+        moved = self._draft[1].sum(lambda block: Largest(abs(design(block).times(step)).max()))
+        return bool(moved.value < _SMALL_MOVE)
+
+    def _inverted(self, hessian: Floats) -> dict[str, Any]:
         if (axes := self._axes) is None:
             # Redundant features are found once, before vanishing curvature can pass for them.
             count, width = self.at.coef.shape
@@ -318,4 +359,5 @@ class _Newton:
             self._axes = axes = np.kron(np.eye(count), axes).astype(float) if count > 1 else axes
         curvature = axes.T @ hessian @ axes
         curvature.flat[:: len(curvature) + 1] += 1e-13 * curvature.max() + 1e-100
-        return axes @ np.linalg.inv(curvature) @ axes.T
+        inverse = axes @ np.linalg.inv(curvature) @ axes.T
+        return {"hessian": hessian, "inverse": inverse, "rank": axes.shape[1]}

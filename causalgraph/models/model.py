@@ -62,16 +62,16 @@ class Model:
         """Fit each response on the same terms, which suit the `focus` rows best."""
         fits = self.draft(sample, responses, focus)
         pseudo_rows = pilot_pseudo_rows(sample) if self.is_flexible else 0.0
-        if fits[0].sample_rows != sample.n or (fits[0].shrink and not pseudo_rows):
-            starts = [fit.coef for fit in fits]
+        is_drafted = fits[0].sample_rows != sample.n
+        if is_drafted or (fits[0].shrink and not pseudo_rows):
             fits = fit_glms(
                 sample,
                 fits[0].basis,
                 responses,
-                starts,
+                [fit.coef for fit in fits],
                 pseudo_rows=pseudo_rows,
                 corrects=self.is_flexible,
-                drafts=fits if fits[0].sample_rows != sample.n else (),
+                drafts=fits if is_drafted else (),
             )
         refit = Frozen(self, fits[0].basis, sample.covariates, tuple(fits))
         return [replace(fit, refit=refit) for fit in fits]
@@ -150,9 +150,11 @@ class Plain(Model):
 
     def draft(self, sample: Sample, responses: Sequence[Response], focus: Rows | None) -> list[Glm]:
         basis = Basis.of(read_terms(self.terms, sample.covariates), sample).untangled(sample)
-        if all(type(response.family) is Family for response in responses):  # one step is exact
-            return fit_glms(sample, basis, responses)
-        return fit_glms(sample.pilot, basis, responses, pseudo_rows=pilot_pseudo_rows(sample))
+        if sample.pilot.n == sample.n:
+            return fit_glms(sample.pilot, basis, responses)
+        return fit_glms(
+            sample.pilot, basis, responses, pseudo_rows=PSEUDO_ROWS, tolerance=REFIT_TOLERANCE
+        )
 
 
 @dataclass(frozen=True)
