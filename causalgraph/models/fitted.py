@@ -85,7 +85,7 @@ class Logistic(Family):
         return predicted[i] * ((i == j) - predicted[j]) + 1e-15 * (i == j)  # type: ignore[no-any-return]
 
     def pull(self, predicted: Floats, derivative: Floats) -> Floats:
-        return derivative * (predicted * (1 - predicted))  # type: ignore[no-any-return]
+        return derivative * (predicted * (1 - predicted))
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Glm(Fitted):
         def of(block: Block) -> Floats:
             along = self.basis.design(block).times(direction).reshape(len(slope), -1, len(block))
             along *= times(self.residual(block), self.hc2_factor(block))
-            return reduce(np.add, along.swapaxes(0, 1))  # type: ignore[no-any-return]
+            return reduce(np.add, along.swapaxes(0, 1))
 
         return of
 
