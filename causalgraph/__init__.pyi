@@ -3,7 +3,7 @@ from .designs.discontinuity import LocalPolynomial as LocalPolynomial
 from .designs.frontdoor import Frontdoor as Frontdoor
 from .designs.iv import TwoStage as TwoStage
 from .designs.network import Network as Network
-from .designs.pathways.general import PlugIn as PlugIn
+from .designs.plug_in import PlugIn as PlugIn
 from .designs.synthetic import SyntheticControl as SyntheticControl
 from .designs.synthetic import SyntheticDiD as SyntheticDiD
 from .errors import CausalGraphError as CausalGraphError

@@ -38,7 +38,7 @@ _MODULES = {
     "PartiallyLinear": "estimators.partially_linear",
     "TwoStage": "designs.iv",
     "Frontdoor": "designs.frontdoor",
-    "PlugIn": "designs.pathways.general",
+    "PlugIn": "designs.plug_in",
     "LocalPolynomial": "designs.discontinuity",
     "DiffInDiff": "designs.did",
     "SyntheticControl": "designs.synthetic",
@@ -60,9 +60,9 @@ DEFAULT_METHODS = {
 }
 # These strategies use a method's models in an iterated regression of their own.
 _ANALYSES = {
-    "mediation": ("designs.pathways.mediation", "MediationAnalysis"),
-    "sequential": ("designs.pathways.plans", "PlanAnalysis"),
-    "longitudinal": ("designs.pathways.longitudinal", "LongitudinalAnalysis"),
+    "mediation": ("designs.mediation", "MediationAnalysis"),
+    "sequential": ("designs.plans", "PlanAnalysis"),
+    "longitudinal": ("designs.longitudinal", "LongitudinalAnalysis"),
 }
 
 

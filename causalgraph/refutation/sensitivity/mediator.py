@@ -29,7 +29,7 @@ def mediator_bound(effect: Any, benchmark: Sequence[str]) -> tuple[Bound, pd.Dat
     for name in estimand.mediators:
         values, count = block.columns[name], len(fit.sample.levels.get(name, ()))
         mediators += [1.0 * (values == code) for code in range(1, count)] if count else [values]
-    models = replace(fit.models, propensity=Auto(), folds=None, fitted={})
+    models = replace(fit.models, propensity=Auto(), folds=None)
     models = models if isinstance(models.outcome, Linear) else replace(models, outcome=Auto())
     sample = replace(fit.sample, is_binary=False)
     weight = block.w * (block.r > 0) * (block.t == 1 if sample.arms else 1)

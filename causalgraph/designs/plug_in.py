@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
 from math import prod
 from operator import mul
@@ -14,39 +14,25 @@ import pandas as pd
 from causalgraph.data.block import Floats, Mask, sums_by
 from causalgraph.data.sample import Sample
 from causalgraph.data.treatment import choose_arms
-from causalgraph.designs.pathways.plans import PLANS, read_units
-from causalgraph.designs.pathways.rules import Treatment, decoded, in_words, is_rule, read_plans
+from causalgraph.designs.plans import (
+    PLANS,
+    Treatment,
+    decoded,
+    in_words,
+    is_rule,
+    read_plans,
+    read_units,
+    with_treatment,
+)
 from causalgraph.errors import Caveat, DataError, MethodError, OverlapError, listing
-from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.iterated import TracedFit, solved, with_treatment
-from causalgraph.estimators.method import Method, Request, whose_rows
+from causalgraph.estimators.iterated import TracedFit
+from causalgraph.estimators.method import Method, Request
 from causalgraph.identification.formula import Factor, Formula, Probability
 from causalgraph.inference.traced import Traced
 
 _MOST_NUMBERS = 20  # different ones, in a column that is not declared a category
 _MOST_CELLS = 2**22
 _FEW_ROWS = 5  # in a cell (Cochran 1954)
-
-
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class GeneralEffect(Effect):
-    """An effect from a general formula."""
-
-    @property
-    def means(self) -> dict[Any, float]:
-        """The mean outcome under each level; with several treatments, under each plan."""
-        return dict(zip(self.fit.sample.arms or PLANS, self.fit.values.tolist(), strict=False))
-
-    def details(self) -> dict[str, Any]:
-        return {"means": self.means}
-
-
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class GeneralArmEffect(GeneralEffect):
-    """The same, for two levels of one treatment."""
-
-    has_arms: ClassVar[bool] = True
-    mean_places: ClassVar[tuple[int, int] | None] = (0, 1)
 
 
 @dataclass(frozen=True)
@@ -78,59 +64,59 @@ class PlugIn(Method):
         return read_units(request, [name for name in estimand.columns if name != estimand.outcome])
 
     def fit(self, sample: Sample, request: Request) -> TracedFit:
-        estimand, options, cells = request.estimand, request.options, _Cells(sample)
-        names, block = estimand.treatments, cells.block
-        plans = _levels(request)
-        table, means, weights = cells.formula(estimand.expression), [], []
-        for plan in plans:
-            got = np.all([decoded(sample, block, n) == v for n, v in plan.items()], axis=0)
+        estimand, cells, plans = request.estimand, _Cells(sample), _levels(request)
+        names, table, means, weights = (
+            estimand.treatments,
+            cells.formula(estimand.expression),
+            [],
+            [],
+        )
+        words = [[in_words(*each) for each in plan.items()] for plan in plans]
+        for plan, levels in zip(plans, words, strict=True):
+            got = np.all([decoded(sample, name) == level for name, level in plan.items()], axis=0)
             if not got.any():
-                words = listing(in_words(*each) for each in plan.items())
-                raise OverlapError(f"No usable row has {words}. Compare levels that occur.")
+                raise OverlapError(
+                    f"No usable row has {listing(levels)}. Compare levels that occur."
+                )
             # The formula holds at any value of some nodes. Each counts as often as it occurs here.
-            weights.append(block.w * got)
+            weights.append(cells.block.w * got)
             shares = cells.total([*names, *estimand.arbitrary], weights[-1]) / weights[-1].sum()
             means.append((table * shares).sum(tuple(range(shares.ndim))))
-        values, influence = solved(means, sample.n)
-        control, treated = ("; ".join(in_words(*each) for each in plan.items()) for plan in plans)
-        comparison = f"({treated}) against ({control})"
+        comparison = f"({'; '.join(words[1])}) against ({'; '.join(words[0])})"
         if len(names) == 1:
-            got = decoded(sample, block, names[0])
+            got = decoded(sample, names[0])
             arms = tuple(dict.fromkeys([*(plan[names[0]] for plan in plans), *pd.unique(got)]))
             codes = np.argmax([got == arm for arm in arms], axis=0)
             sample = with_treatment(sample, names[0], arms, codes)
             comparison = sample.comparison()
-        caveats = list(cells.caveats.values())[:1]
-        if estimand.is_null:
-            values, influence = values[[0, 0]], influence[[0, 0]]
-            caveats = [Caveat(f"{estimand.summary()} The data play no part: check its arrows.")]
-        return TracedFit(
-            sample=sample,
-            values=values,
-            result=GeneralEffect if len(names) > 1 else GeneralArmEffect,
-            influence=influence,
+        fit = TracedFit.of(
+            means,
+            sample,
+            request.options,
+            names=sample.arms or PLANS,
             weights=np.array(weights),
             groups=np.eye(2, dtype=bool),
             comparison=comparison,
-            population=f"all {sample.n:,} rows{whose_rows(sample, options)}",
-            caveats=tuple(caveats),
         )
+        if not estimand.is_null:  # working out the influences has shown which cells are needed
+            return replace(fit, caveats=tuple(cells.caveats[:1]))
+        null = Caveat(f"{estimand.summary()} The data play no part: check its arrows.")
+        same = [0, 0]
+        return replace(fit, values=fit.values[same], influence=fit.influence[same], caveats=(null,))
 
 
 def _levels(request: Request) -> list[dict[str, Any]]:
     """The level of each treatment under the control plan, and under the treated one."""
-    names, options = request.estimand.treatments, request.options
+    names = request.estimand.treatments
     plans: list[dict[str, Any]] = [{}, {}]
-    for name, pair in zip(names, read_plans(options, len(names)), strict=True):
+    for name, pair in zip(names, read_plans(request.options, len(names)), strict=True):
         if any(map(is_rule, pair)):
             raise MethodError("A general formula is for fixed levels, not rules. Name levels.")
-        treatment = Treatment.read(request.source, options, name, [pair])
+        treatment = Treatment.read(request, name, [pair])
         if len(names) == 1 and treatment.arms:  # naming one of two levels then names the other
             pair = choose_arms(treatment.levels, pair[1], pair[0], False)[0][:2] or pair
-        for at, item in enumerate(pair):
-            plans[at][name] = treatment.levels.require(
-                treatment.settled(item, bool(at)), "treatment"
-            )
+        for plan, item in zip(plans, treatment.settled(pair), strict=True):
+            plan[name] = treatment.levels.require(item, "treatment")
     if plans[0] == plans[1]:
         raise MethodError(f"treated= and control= are both {plans[0]}. Change one of them.")
     return plans
@@ -140,12 +126,8 @@ class _Cells:
     """The sample as tables, which have an axis for each column but the outcome."""
 
     def __init__(self, sample: Sample) -> None:
-        self.block, self.outcome, self.names = (
-            sample.whole("PlugIn"),
-            sample.outcome,
-            sample.covariates,
-        )
-        coded = {n: pd.factorize(decoded(sample, self.block, n)) for n in self.names}
+        self.block, self.names = sample.whole("PlugIn"), sample.covariates
+        coded = {name: pd.factorize(decoded(sample, name)) for name in self.names}
         self.codes, self.labels = ({n: each[at] for n, each in coded.items()} for at in (0, 1))
         for name, labels in self.labels.items():
             if name not in sample.levels and len(labels) > _MOST_NUMBERS:
@@ -158,15 +140,14 @@ class _Cells:
                 f"{listing(self.names)} make {count:,} cells, and the limit is {_MOST_CELLS:,}. "
                 "Merge levels."
             )
-        self.caveats: dict[Factor, Caveat] = {}
+        self.caveats: list[Caveat] = []
         self._factor = cache(self._evaluate)
 
     def total(self, names: Any, values: Floats) -> Floats:
         """The sum of some values in each cell of these columns."""
         shape = [len(self.labels[name]) if name in names else 1 for name in self.names]
         places = np.ravel_multi_index(self._index(names), shape)
-        sums = sums_by(np.broadcast_to(places, len(values)), values[None], prod(shape))
-        return sums.reshape(shape)
+        return sums_by(places, values[None], prod(shape)).reshape(shape)
 
     def formula(self, formula: Formula) -> Traced:
         """A formula's table."""
@@ -180,7 +161,7 @@ class _Cells:
         whole = reduce(mul, parts)
 
         def checked(derivative: Floats) -> Floats:
-            self._require(is_undefined, derivative)
+            self._require(is_undefined, np.abs(derivative).sum(axis=0) > 0)
             return derivative
 
         return Traced(whole.values, (whole, checked))
@@ -190,45 +171,46 @@ class _Cells:
             return self.formula(factor.body).sum(tuple(map(self.names.index, factor.over)))
         given, w, y = factor.given, self.block.w, self.block.y
         rows, weight = self.total(given, np.ones(len(w))), self.total(given, w)
-        is_mean, place = factor.node == self.outcome, self._index(given)
+        is_mean, place = factor.node == self.block.roles.outcome, self._index(given)
         sums = self.total(given, w * y) if is_mean else self.total(factor.free, w)
         # An empty cell gets a stand-in, and is refused if the estimate then depends on it.
         table = np.where(rows > 0, sums / np.where(rows > 0, weight, 1), 1.0)
 
         def influence(derivative: Floats) -> Floats:
-            axes = () if is_mean else (self.names.index(factor.node),)
-            needed = np.abs(derivative).sum(axes, keepdims=True)
-            self._require(rows == 0, needed)
-            if len(sparse := np.argwhere((needed > 0) & (rows < _FEW_ROWS))):
-                self.caveats[factor] = Caveat(
-                    f"Fewer than {_FEW_ROWS} rows have {self._cell(sparse[0], rows)}, which the "
-                    "formula needs, so the interval may be too short. Merge rare levels.",
-                    "positivity",
+            axes = () if is_mean else (1 + self.names.index(factor.node),)
+            is_needed = np.abs(derivative).sum((0, *axes), keepdims=True)[0] > 0
+            self._require(rows == 0, is_needed)
+            if (cell := self._first(rows < _FEW_ROWS, is_needed)) is not None:
+                text = (
+                    f"Fewer than {_FEW_ROWS} rows have {cell}, which the formula needs, so the "
+                    "interval may be too short. Merge rare levels."
                 )
-            own = derivative[place] * y if is_mean else derivative[self._index(factor.free)]
-            mean = (derivative * table).sum(axes, keepdims=True)[place]
+                self.caveats.append(Caveat(text, "positivity"))
+            own = derivative[:, *place] * y if is_mean else derivative[:, *self._index(factor.free)]
+            mean = (derivative * table).sum(axes, keepdims=True)[:, *place]
             hc2 = np.sqrt(rows / np.maximum(rows - 1, 1))[place]
             return w / weight[place] * (own - mean) * hc2  # type: ignore[no-any-return]
 
         return Traced(table, own=influence)
 
-    def _require(self, is_undefined: Mask, derivative: Floats) -> None:
-        if len(lacking := np.argwhere(is_undefined & (derivative != 0))):
+    def _require(self, is_undefined: Mask, is_needed: Mask) -> None:
+        if (cell := self._first(is_undefined, is_needed)) is not None:
             raise OverlapError(
-                f"The formula needs rows with {self._cell(lacking[0], is_undefined)}, and the data "
-                "have none. Merge a level with a similar one, or add rows."
+                f"The formula needs rows with {cell}, and the data have none. Merge a level with a "
+                "similar one, or add rows."
             )
 
-    def _cell(self, place: Any, table: Any) -> str:
-        values = (
-            (n, self.labels[n][at])
-            for n, at, size in zip(self.names, place, table.shape, strict=True)
-            if size > 1
-        )
+    def _first(self, is_faulty: Mask, is_needed: Mask) -> str | None:
+        """The first faulty cell that is needed, in words."""
+        if not len(found := np.argwhere(is_faulty & is_needed)):
+            return None
+        places = zip(self.names, found[0], is_faulty.shape, strict=True)
+        levels = {name: self.labels[name][at] for name, at, size in places if size > 1}
         return listing(
-            f"{name} = {value:g}" if isinstance(value, float) else f"{name} = {value}"
-            for name, value in values
+            f"{n} = {v:g}" if isinstance(v, float) else f"{n} = {v}" for n, v in levels.items()
         )
 
     def _index(self, names: Any) -> tuple[Any, ...]:
-        return tuple(self.codes[name] if name in names else 0 for name in self.names)
+        """Each row's place in a table of these columns."""
+        nowhere = np.broadcast_to(0, len(self.block))
+        return tuple(self.codes[name] if name in names else nowhere for name in self.names)

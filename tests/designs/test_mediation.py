@@ -7,7 +7,7 @@ import pytest
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import causalgraph as cg
-from causalgraph.designs.pathways.draws import Draws
+from causalgraph.designs.mediation import Distribution
 from causalgraph.estimators.iterated import Models, Step
 from tests.simulations.pathways import MEDIATIONS, mediation_study
 
@@ -92,8 +92,8 @@ def test_interventional_effects_on_cells_follow_the_formula():
 def test_no_row_draws_its_own_confounder():
     data, estimand, _ = mediation_study(np.random.default_rng(0), "number confounder", 300)
     step = Step.of(cg.estimate(estimand, data, LINEAR).fit.sample, ["x"], Models(None, cg.Logit()))
-    for arm, draws in enumerate(Draws.by_arm(step, ["l"])):
-        drawn = np.array([columns["l"] for columns, _ in draws.each])
+    for arm, draws in enumerate(Distribution(step, ["l"]).draws):
+        drawn = np.array([columns["l"] for columns, _ in draws])
         assert np.isin(drawn, data.l[data.t == arm]).all()
         assert (drawn != data.l.to_numpy()).all()
 

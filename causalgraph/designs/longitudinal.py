@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,22 +14,13 @@ from causalgraph.data.panel import changing, placed, require_fixed
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import everyone
-from causalgraph.designs.pathways.plans import Decision, PlanEffect, PlanFit, fit_plans
-from causalgraph.designs.pathways.rules import Pair, Treatment, decoded, in_words, read_plans
-from causalgraph.designs.pathways.weights import models_of
+from causalgraph.designs.plans import Pair, PlanFit, Treatment, fit_plans, read_plans
 from causalgraph.errors import DataError, MethodError, NotIdentifiable, listing
-from causalgraph.estimators.iterated import Step, renumbered, with_treatment
+from causalgraph.estimators.iterated import Models, Step, renumbered
 from causalgraph.estimators.method import Request
 from causalgraph.identification import Longitudinal
 from causalgraph.identification.longitudinal import lagged, unlagged
 from causalgraph.identification.sequential import RULES_FAIL
-
-
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class LongitudinalEffect(PlanEffect):
-    """The effect of a plan over time, on the outcome of the last period."""
-
-    checks: ClassVar[tuple[str, ...]] = ("overlap", "step_balance")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,26 +35,22 @@ class Visits:
 
     def history(self, design: Longitudinal, at: int) -> Sample:
         """The units seen in a period, with all that is known before its treatment."""
-        known = {
-            lagged(name, at - period): (name, values)
-            for name, by_period in self.columns.items()
-            for period, values in by_period.items()
-            if name not in self.baseline and period < at + (name in design.before)
-        }
-        known = {name: (name, self.columns[name][0]) for name in self.baseline} | known
-        columns = {key: values for key, (_, values) in known.items()}
-        block, long = self.units.whole("A plan"), self.units
-        own = {design.treatment: self.columns[design.treatment][at]}
-        block = replace(block, columns={**block.columns, **columns, **own})
-        names = {key: name for key, (name, _) in known.items()} | {
-            design.treatment: design.treatment
-        }
+        sources = {name: (name, 0) for name in self.baseline}
+        for name, by_period in self.columns.items():
+            known = (period for period in by_period if period < at + (name in design.before))
+            if name not in self.baseline:
+                sources |= {lagged(name, at - period): (name, period) for period in known}
+        covariates, units, block = tuple(sources), self.units, self.units.whole("A plan")
+        sources[design.treatment] = design.treatment, at
+        columns = {key: self.columns[name][period] for key, (name, period) in sources.items()}
+        block = replace(block, columns={**block.columns, **columns})
+        names = {key: name for key, (name, _) in sources.items()}
         return replace(
-            self.units.with_rows(block if self.seen[at].all() else block.take(self.seen[at])),
-            covariates=tuple(columns),
-            levels={key: long.levels[name] for key, name in names.items() if name in long.levels},
-            centres={**long.centres, **{key: long.centres[name] for key, name in names.items()}},
-            dates=tuple(key for key in columns if names[key] in long.dates),
+            units.with_rows(block if self.seen[at].all() else block.take(self.seen[at])),
+            covariates=covariates,
+            levels={key: units.levels[name] for key, name in names.items() if name in units.levels},
+            centres={**units.centres, **{key: units.centres[name] for key, name in names.items()}},
+            dates=tuple(key for key in covariates if names[key] in units.dates),
         )
 
 
@@ -137,42 +124,33 @@ class LongitudinalAnalysis:
         histories = [visits.history(design, at) for at in range(count)]
         known = list(dict.fromkeys(each for history in histories for each in history.covariates))
         _require_readable(design, pairs, known)
-        models = models_of(request, [*known, name], [lagged(name, lag) for lag in range(1, count)])
-        treatment = Treatment.read(request.source, options, name, pairs)
-        decisions, words = [], []
+        treatments = [lagged(name, lag) for lag in range(1, count)]
+        models = Models.of(request, [*known, name], [*treatments, name])
+        treatment, decisions = Treatment.read(request, name, pairs), []
         for at, (history, pair) in enumerate(zip(histories, pairs, strict=True)):
-            block, seen, stays = history.whole("A plan"), visits.seen[at], visits.seen[at + 1]
-            codes = treatment.codes(decoded(history, block, name))
-            rows = with_treatment(history, name, treatment.arms, codes)
-            step = Step(rows, visits.units.n, models, None if (seen == stays).all() else stays)
-            items = [treatment.settled(item, bool(plan)) for plan, item in enumerate(pair)]
-            last = decoded(history, block, lagged(name, 1)) if at else None
+            seen, stays = visits.seen[at : at + 2]
+            step = Step(history, visits.units.n, models, None if (seen == stays).all() else stays)
             label = f"{design.period} {visits.periods[at]}"
-            decisions.append(Decision.of(label, step, treatment, items, last))
-            words.append([in_words(options.label(name), item) for item in items])
+            decisions.append(treatment.decided(label, step, pair, treatments[0] if at else None))
         control, treated = (
-            f"({plan[0]}, in every {design.period})"
-            if len(set(plan)) == 1
-            else f"({'; '.join(plan)})"
-            for plan in zip(*words, strict=True)
+            f"{words[0]}, in every {design.period}" if len(set(words)) == 1 else "; ".join(words)
+            for words in zip(*(each.words for each in decisions), strict=True)
         )
-        fit = fit_plans(visits.units, decisions, f"{treated} against {control}", options)
-        lost, dropped = np.count_nonzero(~visits.seen[-1]), fit.n_dropped
-        clauses = [
-            f"all {fit.n:,} units",
-            *[f"had the {lost:,} that dropped out stayed"] * bool(lost),
-        ]
-        clauses += [f"among those with complete data ({dropped:,} left out)"] * bool(dropped)
-        clauses += [f"weighted by {options.weights}"] * bool(options.weights)
-        return replace(fit, result=LongitudinalEffect, noun="units", population=", ".join(clauses))
+        fit = fit_plans(visits.units, decisions, f"({treated}) against ({control})", request)
+        population = f"all {fit.n:,} units"
+        if lost := np.count_nonzero(~visits.seen[-1]):
+            population += f", had the {lost:,} that dropped out stayed"
+        if fit.n_dropped:
+            population += f", among those with complete data ({fit.n_dropped:,} left out)"
+        if options.weights:
+            population += f", weighted by {options.weights}"
+        return replace(fit, noun="units", population=population)
 
 
 def _read(request: Request) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index[Any], set[str]]:
     """The frame, its grid with the periods and units, and the columns that no unit changes."""
     design, options = request.estimand, request.options
-    fixed = [
-        name for name in (options.weights, *options.design_columns, *options.groupings) if name
-    ]
+    fixed = list(filter(None, [options.weights, *options.design_columns, *options.groupings]))
     names = list(dict.fromkeys([*design.columns, *fixed, *options.categorical]))
     table = request.source.table(names, identifiers=[design.unit, *options.design_columns])
     # Rows chosen by what changes would pass for dropout, and might be chosen by the treatment.
@@ -259,12 +237,9 @@ def _earlier_outcomes(design: Longitudinal, is_recorded: Mask, is_constant: bool
 def _plans(request: Request, steps: int) -> list[Pair]:
     """The plans' items. They may have one for a last period whose treatment comes too late."""
     options = request.options
-    longest = max(
-        len(p) if isinstance(p, list | tuple) else 0 for p in (options.treated, options.control)
-    )
-    return read_plans(options, steps + (longest > steps and not request.estimand.is_immediate))[
-        :steps
-    ]
+    lengths = [len(p) for p in (options.treated, options.control) if isinstance(p, list | tuple)]
+    has_spare = max(lengths, default=0) > steps and not request.estimand.is_immediate
+    return read_plans(options, steps + has_spare)[:steps]
 
 
 def _require_readable(design: Longitudinal, pairs: Sequence[Pair], known: Sequence[str]) -> None:

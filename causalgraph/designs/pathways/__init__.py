@@ -1,1 +1,0 @@
-"""Mediation, plans of several treatments, treatments over time, and the ID algorithm's formula."""
