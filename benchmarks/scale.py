@@ -12,14 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import psutil
 
 import causalgraph as cg
-from causalgraph.data import source
+from causalgraph.data import stores
 from tests.simulations.studies import standard
 
 ESTIMAND = standard(10)[0]
@@ -46,22 +45,17 @@ def traffic(folder):
     import cloudpickle
     import dask.dataframe as dd
 
-    passes, plain = [], source.dask_stream
+    passes, plain = [], stores._dask_total
 
-    def counted(*arguments):
-        stream = plain(*arguments)
+    def counted(partitions, part):
+        result = plain(partitions, part)
+        passes.append((len(cloudpickle.dumps(part)), len(pickle.dumps(result))))
+        return result
 
-        def scan(part):
-            result = stream.sum(part)
-            passes.append((len(cloudpickle.dumps(part)), len(pickle.dumps(result))))
-            return result
-
-        return replace(stream, sum=scan)
-
-    source.dask_stream = counted
+    stores._dask_total = counted
     cg.estimate(ESTIMAND, dd.read_parquet(folder))
     sent, back = zip(*passes, strict=True)
-    print(f"\nOn Dask: {len(passes)} passes, after one that counts the rows.")
+    print(f"\nOn Dask: {len(passes)} passes.")
     print(f"Bytes sent with each task: {list(sent)}\nBytes brought back: {list(back)}")
 
 

@@ -13,8 +13,8 @@ import pandas as pd
 from causalgraph.data.block import Ints
 from causalgraph.data.source import Source, open_source
 from causalgraph.errors import DataError, listing
-from causalgraph.io.cells import Rule, normalise
-from causalgraph.io.file import File, Stored
+from causalgraph.io import File
+from causalgraph.io.cells import Rule, Stored, normalise
 from causalgraph.io.formats import column_names
 
 if TYPE_CHECKING:

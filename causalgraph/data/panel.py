@@ -326,7 +326,7 @@ def _declared(column: pd.Series[Any]) -> dict[str, int] | None:
 def _dates(name: str, texts: list[str]) -> list[date] | None:
     import pyarrow
 
-    from causalgraph.io.dates import spelled_dates
+    from causalgraph.io.spellings import spelled_dates
 
     cells = pyarrow.array(texts)
     dates = spelled_dates(cells, lambda mask: f"{cells.filter(mask)[0].as_py()!r} in {name!r}")

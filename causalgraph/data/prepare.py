@@ -13,13 +13,17 @@ import pandas as pd
 
 from causalgraph.data import sample as samples
 from causalgraph.data.block import Array, Block, Ints, Roles, ones
-from causalgraph.data.eligibility import as_criteria, eligible
-from causalgraph.data.questions import (
+from causalgraph.data.roles import (
+    Levels,
     Question,
     about_codes,
     about_digits,
     about_dose,
     about_labels,
+    as_criteria,
+    choose_arms,
+    eligible,
+    event_codes,
     refuse_open,
 )
 from causalgraph.data.sample import Held, Sample, Streamed
@@ -34,10 +38,8 @@ from causalgraph.data.schema import (
     require_numbers,
     survey,
 )
-from causalgraph.data.source import Source, Subgroup, open_source
-from causalgraph.data.strata import STRATUM, SamplingDesign, cluster_keys
-from causalgraph.data.table import Table
-from causalgraph.data.treatment import Levels, choose_arms, event_codes
+from causalgraph.data.source import Source, Subgroup, Table, open_source
+from causalgraph.data.strata import STRATUM, SamplingDesign, cluster_keys, design_of
 from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.io.cells import Rule
 from causalgraph.parallel import in_parallel
@@ -225,7 +227,7 @@ def prepare(
     mean_weight = means[reading.weights] if reading.weights else 1.0
     is_divided = isinstance(source, Subgroup) or reading.where or reading.groupings
     has_design = reading.survey_strata or (is_divided and len(reading.clusters) == 1)
-    design = source.design(reading.survey_strata, reading.cluster) if has_design else None
+    design = design_of(source, reading.survey_strata, reading.cluster) if has_design else None
     encode = _Encoder(read, reading, named, codes, in_days, mean_weight, table.is_shared, design)
     frame = table.frame
     rows = Streamed(table, encode) if frame is None else Held.of(encode(frame, np.arange(n_given)))

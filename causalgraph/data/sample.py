@@ -22,8 +22,8 @@ from causalgraph.data.block import (
     own_products,
     total,
 )
+from causalgraph.data.source import Table, streamed_error
 from causalgraph.data.strata import SamplingDesign
-from causalgraph.data.table import Table, streamed_error
 from causalgraph.errors import DataError
 from causalgraph.parallel import cached_property, in_parallel
 

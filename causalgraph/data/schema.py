@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Array, Floats, Ints, Mask
-from causalgraph.data.table import Table
+from causalgraph.data.source import Table
 from causalgraph.errors import DataError, listing
 from causalgraph.io.cells import native
 from causalgraph.parallel import cached_property, in_parallel

@@ -11,7 +11,7 @@ import pandas as pd
 
 from causalgraph.data.block import Ints, Keyed
 from causalgraph.data.schema import Cells, complete_rows
-from causalgraph.data.table import Table
+from causalgraph.data.source import Source
 from causalgraph.errors import DataError, listing
 
 STRATUM = "(the stratum)"  # the column of a block that holds each row's, counted from 0
@@ -28,30 +28,6 @@ class SamplingDesign:
     sizes: Ints  # the number of clusters in each stratum
     clusters: pd.Series[int]  # each cluster's stratum, by its key; empty if they are rows
 
-    @staticmethod
-    def of(table: Table, strata: str | None, cluster: str | None) -> SamplingDesign:
-        """The design of a table's rows that have both labels."""
-
-        def part(frame: pd.DataFrame, _: Ints) -> tuple[Keyed, list[pd.Series[int]]]:
-            cells = {name: Cells(frame[name]) for name in filter(None, [strata, cluster])}
-            labelled = slice(None) if (rows := complete_rows(cells)) is None else rows
-            stratum = (cluster_keys(cells[strata]) if strata else np.zeros(len(frame), int))[
-                labelled
-            ]
-            found = pd.Series(stratum[:0])
-            if cluster:
-                found = pd.Series(
-                    stratum, stratum * SCRAMBLE + cluster_keys(cells[cluster])[labelled]
-                )
-            return Keyed(stratum, np.ones((1, len(stratum)))), [found[~found.index.duplicated()]]
-
-        rows, parts = table.sum(part) or part(pd.DataFrame(columns=table.columns), np.arange(0))
-        (keys, (sizes,)), found = rows.sums(), pd.concat(parts)
-        found = found[~found.index.duplicated()].sort_index()
-        clusters = pd.Series(np.searchsorted(keys, found), found.index)
-        sizes = np.bincount(clusters) if cluster else sizes.astype(int)
-        return SamplingDesign(strata, cluster, keys, sizes, clusters)
-
     def place(self, cells: Mapping[str, Cells], kept: Any, clusters: Ints) -> tuple[Ints, Ints]:
         """The stratum of each kept row, and its cluster's key, which no other stratum shares."""
         column = cells[str(self.strata)]
@@ -65,6 +41,31 @@ class SamplingDesign:
                 "stratum's variance needs two. Merge each such stratum with a similar one."
             )
         return stratum, keys * SCRAMBLE + clusters if self.cluster else clusters
+
+
+def design_of(source: Source, strata: str | None, cluster: str | None) -> SamplingDesign:
+    """The design of all the user's rows that have both labels, whichever a source keeps."""
+    data, names = source.origin, list(filter(None, [strata, cluster]))
+    design: SamplingDesign | None = data.designs.get((strata, cluster))
+    if design is not None:
+        return design
+
+    def part(frame: pd.DataFrame) -> tuple[Keyed, list[pd.Series[int]]]:
+        cells = {name: Cells(frame[name]) for name in names}
+        labelled = slice(None) if (rows := complete_rows(cells)) is None else rows
+        stratum = (cluster_keys(cells[strata]) if strata else np.zeros(len(frame), int))[labelled]
+        found = pd.Series(stratum[:0])
+        if cluster:
+            found = pd.Series(stratum, stratum * SCRAMBLE + cluster_keys(cells[cluster])[labelled])
+        return Keyed(stratum, np.ones((1, len(stratum)))), [found[~found.index.duplicated()]]
+
+    rows, parts = data.table(names, identifiers=names).total(part)  # type: ignore[misc]
+    (keys, (sizes,)), found = rows.sums(), pd.concat(parts)
+    found = found[~found.index.duplicated()].sort_index()
+    clusters = pd.Series(np.searchsorted(keys, found), found.index)
+    sizes = np.bincount(clusters) if cluster else sizes.astype(int)
+    design = data.designs[strata, cluster] = SamplingDesign(strata, cluster, keys, sizes, clusters)
+    return design
 
 
 def cluster_keys(cells: Cells) -> Ints:

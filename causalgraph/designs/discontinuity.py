@@ -14,7 +14,7 @@ import pandas as pd
 
 from causalgraph.data.block import Floats
 from causalgraph.data.prepare import open_questions, prepare
-from causalgraph.data.questions import refuse_open
+from causalgraph.data.roles import refuse_open
 from causalgraph.data.sample import Sample
 from causalgraph.data.schema import Cells, require_numbers, survey
 from causalgraph.designs.compliers import (

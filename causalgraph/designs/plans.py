@@ -21,9 +21,9 @@ import pandas as pd
 
 from causalgraph.data.block import Array, Floats, Mask, Roles
 from causalgraph.data.prepare import prepare
+from causalgraph.data.roles import Levels, choose_arms
 from causalgraph.data.sample import Sample
 from causalgraph.data.schema import survey
-from causalgraph.data.treatment import Levels, choose_arms
 from causalgraph.diagnostics.positivity import WARN_ABOVE, Support
 from causalgraph.display.progress import progress
 from causalgraph.errors import DataError, MethodError, OverlapError, listing, suggestion

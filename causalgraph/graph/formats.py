@@ -48,7 +48,7 @@ def declare(source: Any) -> Declaration:
 
 def from_file(path: Path, encoding: str | None) -> Declaration:
     """What a file declares."""
-    from causalgraph.decoding import decode
+    from causalgraph.io import decode
 
     try:
         with path.open("rb") as file:

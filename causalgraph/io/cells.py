@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,28 +22,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from causalgraph.errors import DataError, advised
-
-from .dates import spelled_dates, spelled_durations
-from .file import Stored, from_arrow
-from .numbers import (
-    has_leading_zeros,
-    narrowest,
-    plain_numbers,
-    refuse_measures,
-    spelled_numbers,
-    unit_of,
-)
-from .text import (
-    NUMBER,
-    Locate,
-    as_text,
-    binary_words,
-    matches,
-    share,
-    spell_missing,
-    trimmed,
-    usual_spellings,
-)
+from causalgraph.io import spellings
+from causalgraph.io.spellings import NUMBER, Locate, as_text, matches, narrowest, share
 
 _MOST_ALIASES = 30
 # Numbers whose reading changes nothing: with a decimal point, and with a decimal comma.
@@ -51,7 +31,18 @@ _PLAIN = [rf"^[-+]?\d*({mark})?([eE][-+]?\d+)?$" for mark in (r"\.\d*", r",\d*|\
 
 
 @dataclass(frozen=True)
-class Rule:
+class Stored:
+    """A column as its file or frame holds it, indexed as a user would look its rows up."""
+
+    values: pd.Series[Any]
+    is_typed: bool = True  # the format tells numbers from text, so text was meant as text
+    decimal: str | None = "."  # the file's decimal mark; None if it shows none, or both
+    is_stated: bool = False  # the user named that mark
+    labels: Mapping[Any, str] = field(default_factory=dict)  # Stata's or SPSS's value labels
+    blanked: Mapping[str, int] = field(default_factory=dict)  # counts of NA and the like in numbers
+
+
+class Rule(NamedTuple):
     """What the user, or a column's role, says of the column.
 
     "codes" are levels as they are spelled, "identifiers" keep their letter case too, "amounts" are
@@ -121,15 +112,15 @@ def normalise(
         values = _without_codes(values, [*rule.missing, *labelled], counts, info)
     if stored.labels and values.dtype.kind in "iuf" and rule.kind != "identifiers":
         values = _labelled(values, stored.labels, rule, info)
-    return values, info
+    if rule.fill is not None:
+        values = _filled(name, stored, values, rule, counts, info)
+    return values if values.name == name else values.rename(name), info
 
 
-def filled(
-    name: str, stored: Stored, values: pd.Series[Any], rule: Rule, info: ColumnInfo
+def _filled(
+    name: str, stored: Stored, values: pd.Series[Any], rule: Rule, counts: Any, info: ColumnInfo
 ) -> pd.Series[Any]:
     """A normalised column with the rule's `fill` in its blanks. Missing codes stay missing."""
-    if rule.fill is None:
-        return values
     blank = (normalise(name, stored, Rule("identifiers"))[0] if rule.missing else values).isna()
     if not blank.any():
         return values
@@ -137,10 +128,8 @@ def filled(
     known = dict(info.aliases)
     if is_category or is_text(values):
         known |= {level: level for level in values.dropna().unique()}
-    spellings = {
-        as_text(alias).casefold(): level for alias, level in known.items() if level is not None
-    }
-    fill = spellings.get(as_text(rule.fill).casefold(), rule.fill)
+    levels = {as_text(alias).casefold(): v for alias, v in known.items() if v is not None}
+    fill = levels.get(as_text(rule.fill).casefold(), rule.fill)
     if is_category:
         values = values if fill in values.cat.categories else values.cat.add_categories([fill])
     elif is_text(values):
@@ -153,7 +142,11 @@ def filled(
             fill = bool(fill)
         elif values.dtype.kind in "biu" and (values.dtype.kind != "i" or fill % 1):
             values = values.astype(float)
-    info.count(f"blank, and filled with {_shown(fill)}", blank.sum(), "")
+    info.count(
+        f"blank, and filled with {_shown(fill)}",
+        np.sum(blank if counts is None else counts[blank]),
+        "",
+    )
     return values.mask(blank, fill)
 
 
@@ -174,6 +167,18 @@ def as_value_of(name: str, column: pd.Series[Any], given: Any, keyword: str) -> 
         f"{keyword}= gives {given!r} for {name!r}, which holds "
         f"{kind.get(column.dtype.kind, numbers)}."
     )
+
+
+def from_arrow(cells: pa.Array | pa.ChunkedArray, index: pd.Index[Any]) -> pd.Series[Any]:
+    """An Arrow column as a series, with every digit of its whole numbers."""
+    if pa.types.is_decimal(kind := cells.type):
+        cells = cells.cast(pa.float64() if kind.scale else pa.string())
+    elif pa.types.is_dictionary(kind):  # older pyarrow cannot convert unsigned codes
+        cells = cells.cast(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+    exact = {pa.bool_(): pd.BooleanDtype(), pa.int64(): pd.Int64Dtype()} if cells.null_count else {}
+    series: pd.Series[Any] = cells.to_pandas(date_as_object=False, types_mapper=exact.get)
+    series.index = index
+    return series
 
 
 def native(column: pd.Series[Any]) -> pd.Series[Any]:
@@ -235,18 +240,18 @@ def _from_text(
             became = "" if values is None else f" as {_shown(values[marked[0]].as_py())}"
             info.count(how, counts[marked].sum(), f"{given[marked[0]].as_py()!r}{became}")
 
-    cells = trimmed(given)
+    cells = spellings.trimmed(given)
     named = [f"{code}{end}".lower() for code in rule.missing for end in ("", ".0")]
     is_coded = pc.is_in(pc.utf8_lower(cells), pa.array(named, pa.string())) if named else False
-    is_missing = pc.or_(spell_missing(pc.if_else(is_coded, "", cells)), is_coded)
+    is_missing = pc.or_(spellings.spell_missing(pc.if_else(is_coded, "", cells)), is_coded)
     record("read as missing", pc.and_(is_missing, pc.not_equal(cells, "")))
     cells = pc.if_else(is_missing, None, cells)
     if is_category and rule.kind in ("any", "local"):
-        rule = replace(rule, kind="codes")
+        rule = rule._replace(kind="codes")
     read = _interpreted(cells, stored, rule, locate)
     if read is None or read.type == pa.string():
         if read is None:
-            read = cells if rule.kind == "identifiers" else usual_spellings(cells, counts)
+            read = cells if rule.kind == "identifiers" else spellings.usual_spellings(cells, counts)
         record("respelled", pc.not_equal(read, given), read)
     elif pa.types.is_temporal(read.type):
         is_usual = pc.and_(matches(cells, r"^\d{4}-\d\d-\d\d|days"), not stored.is_typed)
@@ -254,7 +259,7 @@ def _from_text(
     elif read.type != pa.bool_():
         is_plain = matches(cells, _PLAIN[stored.decimal == ","])
         record("read as numbers", pc.invert(pc.and_(is_plain, not stored.is_typed)), read)
-        info.unit = None if share(is_plain) == 1 else unit_of(cells)
+        info.unit = None if share(is_plain) == 1 else spellings.unit_of(cells)
     if len(given) <= _MOST_ALIASES:
         info.aliases = dict(zip(given.to_pylist(), read.to_pylist(), strict=True))
     is_levels = read.type == pa.string() and rule.kind != "identifiers"
@@ -283,20 +288,22 @@ def _interpreted(cells: pa.Array, stored: Stored, rule: Rule, locate: Locate) ->
     if share(matches(cells, r"[0-9\x{ff10}-\x{ff19}]")) <= 0.5:
         return None
     # Whole numbers may be codes if they have leading zeros, or could have been stored as numbers.
-    may_be_codes = rule.kind != "amounts" and (stored.is_typed or has_leading_zeros(cells))
+    may_be_codes = rule.kind != "amounts" and (
+        stored.is_typed or spellings.has_leading_zeros(cells)
+    )
     if may_be_codes and share(matches(cells, r"^-?\d+(\.0)?$")) == 1:
         return None
-    numbers = plain_numbers(cells, stored.decimal, stored.is_stated)
+    numbers = spellings.plain_numbers(cells, stored.decimal, stored.is_stated)
     if numbers and stored.is_typed and len(pc.unique(numbers)) < len(pc.unique(cells)):
         return None  # such as the months 2020.1 and 2020.10
     read = (
         numbers
-        or spelled_durations(cells)
-        or spelled_dates(cells, locate, rule.kind == "local")
-        or spelled_numbers(cells, stored.decimal, stored.is_stated, locate)
+        or spellings.spelled_durations(cells)
+        or spellings.spelled_dates(cells, locate, rule.kind == "local")
+        or spellings.spelled_numbers(cells, stored.decimal, stored.is_stated, locate)
     )
     if read is None:
-        refuse_measures(cells, locate)
+        spellings.refuse_measures(cells, locate)
     return read
 
 
@@ -320,8 +327,7 @@ def _without_codes(
     for code in codes:
         is_code = _equal(values, code).to_numpy(bool, na_value=False)
         if is_code.any():
-            cells = is_code.sum() if weights is None else weights[is_code].sum()
-            info.count("read as missing", cells, _shown(code))
+            info.count("read as missing", _rows(is_code, weights), _shown(code))
             values = values.mask(is_code)
     return values
 
@@ -345,9 +351,9 @@ def _labelled(
     seen = np.sort(codes.dropna().unique()).tolist()
     names = {code: labels[code].strip() for code in seen if labels.get(code, "").strip()}
     is_named = 0 < len(names) == len(seen) and rule.kind != "amounts"
-    if is_named and (numbers := plain_numbers(pa.array(names.values()), ".")):
+    if is_named and (numbers := spellings.plain_numbers(pa.array(names.values()), ".")):
         return codes.map(dict(zip(seen, narrowest(numbers.to_numpy()), strict=True)))
-    words = binary_words(names.values()) or {}
+    words = spellings.binary_words(names.values()) or {}
     is_flag = names.keys() <= {0, 1} and all(words.get(v, k) == k for k, v in names.items())
     if is_flag or not is_named:
         info.labels, info.aliases = names, {label: code for code, label in names.items()}
@@ -357,6 +363,11 @@ def _labelled(
     info.aliases = dict(zip(seen, levels, strict=True))
     places = pd.Index(seen).get_indexer(pd.Index(codes))
     return pd.Series(pd.Categorical.from_codes(places, pd.Index(levels), True), codes.index)
+
+
+def _rows(marked: Any, counts: NDArray[Any] | None) -> float:
+    """How many rows the marked cells stand for."""
+    return float(marked.sum() if counts is None else counts[marked].sum())
 
 
 def _shown(value: object) -> str:

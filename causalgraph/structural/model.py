@@ -12,8 +12,7 @@ from pandas.api.types import is_list_like, is_scalar
 
 from causalgraph.data.block import Array
 from causalgraph.data.schema import refuse_gaps, survey
-from causalgraph.data.source import open_source
-from causalgraph.data.table import Table, present
+from causalgraph.data.source import Table, open_source, present
 from causalgraph.display.progress import progress
 from causalgraph.display.text import Printable
 from causalgraph.errors import (

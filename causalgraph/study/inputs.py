@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
-from causalgraph.io.file import File, reading
-from causalgraph.io.parquet import parquet_files
+from causalgraph.io import File, reading
+from causalgraph.io.formats import parquet_files
 from causalgraph.study.keys import built, named
 from causalgraph.study.paths import locate
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import causalgraph as cg
-from causalgraph.decoding import decode
 from causalgraph.errors import listing, require_choice
 from causalgraph.estimators.method import Method, Options
 from causalgraph.estimators.methods import DEFAULT_METHODS, METHOD_NAMES, method_class, method_for
 from causalgraph.identification import Discontinuity, Longitudinal, Panel, Question
+from causalgraph.io import decode
 from causalgraph.refutation.refute import check_class
 from causalgraph.study.inputs import data_file
 from causalgraph.study.keys import StudyError, Table, built, keys_of, named, require_keys, within

@@ -11,7 +11,7 @@ from causalgraph.data.schema import Tally, survey
 from causalgraph.data.source import open_source
 from causalgraph.errors import listing
 from causalgraph.estimators.methods import DEFAULT_METHODS
-from causalgraph.io.text import binary_words
+from causalgraph.io.spellings import binary_words
 from causalgraph.reporting.saving import save
 from causalgraph.study.inputs import data_file
 from causalgraph.study.keys import Table, shown

@@ -11,9 +11,9 @@ import pandas as pd
 
 from causalgraph.data.block import Array, Block, Floats, Mask
 from causalgraph.data.prepare import Reading
+from causalgraph.data.roles import level_key
 from causalgraph.data.sample import Sample
 from causalgraph.data.schema import Cells, require_numbers
-from causalgraph.data.treatment import level_key
 from causalgraph.diagnostics.chances import treatment_response
 from causalgraph.diagnostics.positivity import least_chance
 from causalgraph.errors import Caveat, listing

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.treatment import level_key
+from causalgraph.data.roles import level_key
 from causalgraph.display import plots
 from causalgraph.display.text import Printable, number, p_is
 from causalgraph.errors import (

@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Array, Block, Floats, Ints, Mask
+from causalgraph.data.roles import level_key
 from causalgraph.data.sample import Sample
-from causalgraph.data.treatment import level_key
 from causalgraph.display.text import Printable, number
 from causalgraph.errors import MethodError, listing, require_whole, warn_of
 from causalgraph.inference.intervals import Interval

@@ -6,7 +6,7 @@ import pyreadstat
 import pytest
 
 import causalgraph as cg
-from causalgraph.data import streams
+from causalgraph.data import stores
 from causalgraph.data.schema import Extremes
 
 ESTIMAND = cg.identify(cg.Graph("x -> {t y}; t -> y"), "t", "y")
@@ -99,7 +99,7 @@ def test_extremes_add_up_to_those_of_the_whole(rng):
 
 
 def test_a_stream_is_asked_and_answered_alike(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "MOST_LOADED_ROWS", 10)
+    monkeypatch.setattr(stores, "MOST_LOADED_ROWS", 10)
     coded = data.assign(y=data["y"].mask(data.index % 50 == 0, -99), part=data.index % 3)
     coded.to_parquet(tmp_path, partition_cols=["part"])
     with pytest.raises(cg.DataError, match="-99 in 20 rows"):

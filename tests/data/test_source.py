@@ -8,7 +8,7 @@ import pyarrow
 import pytest
 
 import causalgraph as cg
-from causalgraph.data import streams
+from causalgraph.data import stores
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.source import open_source
 
@@ -29,7 +29,7 @@ def data():
 def held(request, tmp_path, monkeypatch):
     def hold(frame):
         if request.param == "stream":
-            monkeypatch.setattr(streams, "MOST_LOADED_ROWS", 10)
+            monkeypatch.setattr(stores, "MOST_LOADED_ROWS", 10)
         frame.to_parquet(path := tmp_path / "data.parquet", row_group_size=100)
         kinds = {"frame": frame, "arrow": pyarrow.table(frame), "dask": dd.from_pandas(frame, 3)}
         return kinds.get(request.param, path)

@@ -11,7 +11,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import causalgraph as cg
-from causalgraph.data import sample, streams
+from causalgraph.data import sample, stores
 from tests.simulations.studies import estimand_for, simulated
 
 ESTIMAND = estimand_for(["a", "flag", "town"])
@@ -57,7 +57,7 @@ def folder(parts, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _stream_small_files(monkeypatch):
-    monkeypatch.setattr(streams, "MOST_LOADED_ROWS", 100)
+    monkeypatch.setattr(stores, "MOST_LOADED_ROWS", 100)
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import causalgraph as cg
-from causalgraph.decoding import decode
+from causalgraph.io import decode
 
 DAGITTY = """dag {
 bb="0,0,1,1"

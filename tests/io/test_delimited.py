@@ -3,9 +3,8 @@ import gzip
 import pytest
 
 from causalgraph.errors import DataError
-from causalgraph.io import File, delimited
+from causalgraph.io import File, Wanted, sheets
 from causalgraph.io.formats import column_names
-from causalgraph.io.layout import Wanted
 
 CLEAN = "city,t,y\nSão Paulo,Yes,1.5\nMálaga,No,-20.25\nSão Paulo,Yes,3\n"
 EXPECTED = {
@@ -150,14 +149,14 @@ def test_two_stray_quotes_do_not_swallow_the_rows_between(read, saved, second, a
 
 
 def test_cells_with_line_breaks_may_span_blocks(read, saved, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK", 64)
+    monkeypatch.setattr(sheets, "_BLOCK", 64)
     rows = "".join(f'{n},"{n} Main St,\nMálaga ""old""\n"\n' for n in range(99))
     table = read(saved("a,note\n" + rows), ["a"])
     assert table["a"].to_dict() == {n + 2: n for n in range(99)}
 
 
 def test_spelling_counts_where_numbers_give_way_to_codes(read, saved, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK", 64)
+    monkeypatch.setattr(sheets, "_BLOCK", 64)
     cells = ["1.1", "1.10", "None"] * 30 + ["A", "B", "C"]
     assert read(saved("a,b\n" + ",0\n".join([*cells, ""])), ["a"])["a"].tolist() == cells
 

@@ -9,8 +9,7 @@ import pytest
 
 from causalgraph.errors import DataError
 from causalgraph.io import File
-from causalgraph.io.formats import column_names
-from causalgraph.io.parquet import parquet_files
+from causalgraph.io.formats import column_names, parquet_files
 
 FRAME = pd.DataFrame(
     {

@@ -9,7 +9,7 @@ import pyreadstat
 import pytest
 
 import causalgraph as cg
-from causalgraph.data import streams
+from causalgraph.data import stores
 
 ROWS = 400
 START = pd.Timestamp("2020-03-01")
@@ -86,7 +86,7 @@ def test_a_random_table(seed, tmp_path, monkeypatch):
     for name, write in WRITERS.items():
         write(table, tmp_path / name)
         assert result(tmp_path / name) == expected, name
-    monkeypatch.setattr(streams, "MOST_LOADED_ROWS", 10)
+    monkeypatch.setattr(stores, "MOST_LOADED_ROWS", 10)
     others = polars.from_pandas(table), pyarrow.table(table), dd.from_pandas(table, npartitions=3)
     for data in (*others, table.astype(object), table.convert_dtypes(), tmp_path / "folder"):
         assert result(data) == expected, type(data)

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from causalgraph.data import source
 from causalgraph.estimators.comparison import adjusted_p_values
+from causalgraph.io import formats
 
 QUICK = "checks = false\nsensitivity = false\n"
 SEVERAL = """
@@ -29,8 +29,8 @@ def outcomes(data):
 
 
 def test_several_outcomes_are_each_identified_from_one_reading(outcomes, run, monkeypatch):
-    readings, read = [], source.read_columns
-    monkeypatch.setattr(source, "read_columns", lambda *a: readings.append(a) or read(*a))
+    readings, read = [], formats.read_columns
+    monkeypatch.setattr(formats, "read_columns", lambda *a: readings.append(a) or read(*a))
     results = run(QUICK + '[[estimate]]\n[[estimate]]\nmethod = "regression"', head=SEVERAL)
     assert len(readings) == 1 and results["format_version"] == 1
     effects = results["effects"]

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from causalgraph.data import source
+from causalgraph.io import formats
 
 HERE = Path(__file__).parent
 ESTIMAND = cg.identify(cg.Graph("{x0 x1} -> {t y}; t -> y"), "t", "y")
@@ -54,9 +54,9 @@ def test_results_keep_their_format_and_their_bytes(cli, tmp_path):
 
 
 def test_estimates_agree_with_the_library_and_share_one_reading(run, data, monkeypatch, no_plots):
-    readings, read_columns = [], source.read_columns
+    readings, read_columns = [], formats.read_columns
     monkeypatch.setattr(
-        source, "read_columns", lambda *a, **k: readings.append(a) or read_columns(*a, **k)
+        formats, "read_columns", lambda *a, **k: readings.append(a) or read_columns(*a, **k)
     )
     text = """
     cluster = "school"

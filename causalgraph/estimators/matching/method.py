@@ -11,7 +11,7 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.data.table import streamed_error
+from causalgraph.data.source import streamed_error
 from causalgraph.diagnostics.balance import balance
 from causalgraph.diagnostics.chances import chances
 from causalgraph.diagnostics.positivity import support_of

@@ -11,16 +11,14 @@ import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats, Ints, Roles
 from causalgraph.data.prepare import prepare
-from causalgraph.data.questions import about_codes, refuse_open
+from causalgraph.data.roles import Levels, about_codes, refuse_open
 from causalgraph.data.sample import Sample
 from causalgraph.data.schema import survey
-from causalgraph.data.source import Source, Subgroup
-from causalgraph.data.table import streamed_error
-from causalgraph.data.treatment import Levels
+from causalgraph.data.source import Source, Subgroup, streamed_error
 from causalgraph.diagnostics.chances import in_arm
 from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.estimators.method import Request
-from causalgraph.io.text import binary_words
+from causalgraph.io.spellings import binary_words
 
 TIME, STATUS = "(time)", "(status)"
 CENSORED, EVENT, COMPETING = range(3)
