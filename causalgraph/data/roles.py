@@ -223,10 +223,8 @@ def eligible(source: Source, criteria: Criteria) -> Source:
     tallies = survey(table, names, names, gappy=names, wide=listed)[2]
     keeps, words = {}, {}
     for name in names:
-        read = _among if name in listed else _in_range
-        keeps[name], words[name] = read(
-            Levels(name, tallies[name], table.info[name]), criteria[name]
-        )
+        levels = Levels(name, tallies[name], table.info[name])
+        keeps[name], words[name] = (_among if name in listed else _in_range)(levels, criteria[name])
 
     def flow(frame: pd.DataFrame) -> Any:
         """For each criterion in turn, the `counts` of its subgroup."""

@@ -277,7 +277,7 @@ def survey(
     cells_of = read or cells_reader(table, names)
     most = {name: np.inf if name in wide else MOST_LEVELS for name in names}
 
-    def part(frame: pd.DataFrame, _: Ints) -> tuple[int, int, tuple[Tally, ...]]:
+    def part(frame: pd.DataFrame) -> tuple[int, int, tuple[Tally, ...]]:
         cells = cells_of(frame)
         complete = complete_rows(cells, gappy)
 
@@ -287,7 +287,7 @@ def survey(
         tallies = tuple(in_parallel(tally, names, len(frame) / COLUMNS_IN_BLOCK))
         return len(frame), len(frame) if complete is None else int(complete.sum()), tallies
 
-    n_given, n, tallies = table.sum(part) or (0, 0, (Tally(),) * len(names))
+    n_given, n, tallies = table.total(part) or (0, 0, (Tally(),) * len(names))
     return n_given, n, dict(zip(names, tallies, strict=True))
 
 

@@ -60,12 +60,11 @@ class Table:
         """Add up `part(frame)` over the partitions."""
         if self.scan is None:
             return part(self._frame)
-        result: T | None
         result, sizes = self.scan(lambda frame, key: (part(frame), [(key, len(frame))]))
         if self.starts is not None:
             starts = accumulate((size for _, size in sizes), initial=0)
             self.starts.update(zip(dict(sizes), starts, strict=False))
-        return result
+        return result  # type: ignore[no-any-return]
 
     def sum(self, part: Callable[[pd.DataFrame, Ints], T | None]) -> T | None:
         """Add up `part(frame, positions)`. On a stream, an earlier `total` may save it a pass."""

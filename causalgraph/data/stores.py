@@ -196,7 +196,7 @@ class _Stream(Store):
         """A function that adds up `part(columns, key)` over the partitions of these columns."""
         raise NotImplementedError
 
-    def stream(self, recodings: Mapping[str, _Recoding]) -> Scan:  # type: ignore[override]
+    def stream(self, recodings: Mapping[str, _Recoding]) -> Scan:
         def frame(columns: Mapping[str, Stored]) -> pd.DataFrame:
             return pd.DataFrame({n: each(columns[n]) for n, each in recodings.items()}, copy=False)
 

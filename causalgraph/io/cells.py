@@ -142,11 +142,7 @@ def _filled(
             fill = bool(fill)
         elif values.dtype.kind in "biu" and (values.dtype.kind != "i" or fill % 1):
             values = values.astype(float)
-    info.count(
-        f"blank, and filled with {_shown(fill)}",
-        np.sum(blank if counts is None else counts[blank]),
-        "",
-    )
+    info.count(f"blank, and filled with {_shown(fill)}", _rows(blank, counts), "")
     return values.mask(blank, fill)
 
 
@@ -288,10 +284,8 @@ def _interpreted(cells: pa.Array, stored: Stored, rule: Rule, locate: Locate) ->
     if share(matches(cells, r"[0-9\x{ff10}-\x{ff19}]")) <= 0.5:
         return None
     # Whole numbers may be codes if they have leading zeros, or could have been stored as numbers.
-    may_be_codes = rule.kind != "amounts" and (
-        stored.is_typed or spellings.has_leading_zeros(cells)
-    )
-    if may_be_codes and share(matches(cells, r"^-?\d+(\.0)?$")) == 1:
+    may_be_codes = stored.is_typed or spellings.has_leading_zeros(cells)
+    if may_be_codes and rule.kind != "amounts" and share(matches(cells, r"^-?\d+(\.0)?$")) == 1:
         return None
     numbers = spellings.plain_numbers(cells, stored.decimal, stored.is_stated)
     if numbers and stored.is_typed and len(pc.unique(numbers)) < len(pc.unique(cells)):
