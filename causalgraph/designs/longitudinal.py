@@ -14,6 +14,7 @@ from causalgraph.data.panel import changing, placed, require_fixed
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import everyone
+from causalgraph.data.strata import design_of
 from causalgraph.designs.plans import Pair, PlanFit, Treatment, fit_plans, read_plans
 from causalgraph.errors import DataError, MethodError, NotIdentifiable, listing
 from causalgraph.estimators.iterated import Models, Step, renumbered
@@ -64,7 +65,7 @@ class LongitudinalAnalysis:
         frame, row, periods, labels, constant = _read(request)
         if options.survey_strata:  # a survey samples units, and its design is that of all rows
             options = replace(options, cluster=options.cluster or design.unit)
-            request.source.design(options.survey_strata, options.cluster)
+            design_of(request.source, options.survey_strata, options.cluster)
         steps = len(periods) - (not design.is_immediate)
         if steps < 1:
             raise DataError(

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Floats, Mask, sums_by
+from causalgraph.data.roles import choose_arms
 from causalgraph.data.sample import Sample
-from causalgraph.data.treatment import choose_arms
 from causalgraph.designs.plans import (
     PLANS,
     Treatment,
