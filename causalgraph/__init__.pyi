@@ -30,10 +30,10 @@ from .estimators.stratification import Stratification as Stratification
 from .graph import Graph as Graph
 from .identification import Discontinuity as Discontinuity
 from .identification import Estimand as Estimand
-from .identification import Longitudinal as Longitudinal
 from .identification import Panel as Panel
 from .identification import adjustment_sets as adjustment_sets
 from .identification import identify as identify
+from .identification.plans import Longitudinal as Longitudinal
 from .io import File as File
 from .models import Auto as Auto
 from .models import Linear as Linear

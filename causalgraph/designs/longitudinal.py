@@ -19,9 +19,7 @@ from causalgraph.designs.plans import Pair, PlanFit, Treatment, fit_plans, read_
 from causalgraph.errors import DataError, MethodError, NotIdentifiable, listing
 from causalgraph.estimators.iterated import Models, Step, renumbered
 from causalgraph.estimators.method import Request
-from causalgraph.identification import Longitudinal
-from causalgraph.identification.longitudinal import lagged, unlagged
-from causalgraph.identification.sequential import RULES_FAIL
+from causalgraph.identification.plans import RULES_FAIL, Longitudinal, lagged, unlagged
 
 
 @dataclass(frozen=True, eq=False)

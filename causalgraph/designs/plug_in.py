@@ -27,7 +27,7 @@ from causalgraph.designs.plans import (
 from causalgraph.errors import Caveat, DataError, MethodError, OverlapError, listing
 from causalgraph.estimators.iterated import TracedFit
 from causalgraph.estimators.method import Method, Request
-from causalgraph.identification.formula import Factor, Formula, Probability
+from causalgraph.identification.general import Factor, Formula, Probability
 from causalgraph.inference.traced import Traced
 
 _MOST_NUMBERS = 20  # different ones, in a column that is not declared a category

@@ -1,5 +1,227 @@
 """The causal graph: reading, writing, drawing and d-separation. It knows nothing of data."""
 
-from causalgraph.graph.graph import Graph
+from __future__ import annotations
 
-__all__ = ["Graph"]
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from causalgraph.errors import GraphError, listing, suggestion
+from causalgraph.graph import dot, drawing, formats
+from causalgraph.graph.dag import UNNAMED, Dag, Independence, independencies, open_path
+from causalgraph.graph.declaration import Declaration
+from causalgraph.graph.layout import lay_out
+
+if TYPE_CHECKING:
+    import networkx as nx
+    from matplotlib.axes import Axes
+
+MAX_DRAWN_NODES = 500
+MAX_DRAWN_EDGES = 1_500
+ROLES = ("instrument", "mediator", "adjusted", "outcome", "treatment")
+
+Names = str | Iterable[str]
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Graph:
+    """A causal DAG, from DOT, dagitty text, bare edges, GML, pairs, networkx or pydot.
+
+    `latent` names the unmeasured nodes, and `selected` those on which the sample was selected.
+    `a <-> b` is a hidden common cause. Graphs with the same nodes, edges and marks are equal,
+    wherever they are drawn.
+
+    >>> graph = cg.Graph("{age sex} -> {quit weight}; quit -> weight")
+    >>> graph.parents("quit")
+    ('age', 'sex')
+    >>> graph.implications()
+    [('age', 'sex', ())]
+    """
+
+    nodes: tuple[str, ...]
+    edges: tuple[tuple[str, str], ...]
+    bidirected: tuple[tuple[str, str], ...]
+    marks: Mapping[str, tuple[str, ...]] = field(hash=False)
+    positions: Mapping[str, tuple[float, float]] = field(compare=False)
+    measured: frozenset[str] = field(compare=False)
+    dag: Dag = field(compare=False)
+
+    def __init__(self, source: Any, latent: Names = (), selected: Names = ()) -> None:
+        declared = formats.declare(source._declaration() if isinstance(source, Graph) else source)
+        if not declared.nodes:
+            raise GraphError("The graph is empty. Declare its edges, as in 'age -> weight'.")
+        nodes, edges, bidirected = (
+            tuple(sorted(part)) for part in (declared.nodes, declared.edges, declared.bidirected)
+        )
+        vars(self).update(nodes=nodes, edges=edges, bidirected=bidirected)
+        vars(self).update(dag=Dag.from_edges(nodes, edges, bidirected))  # type: ignore[arg-type]
+        self.dag.order()
+        declared.marks["latent"] |= self.select(latent)
+        declared.marks["selected"] |= self.select(selected)
+        vars(self).update(
+            marks=MappingProxyType({k: tuple(sorted(v)) for k, v in declared.marks.items()}),
+            positions=MappingProxyType(declared.positions),
+            measured=frozenset(declared.nodes - declared.marks["latent"]),
+        )
+
+    @classmethod
+    def read(
+        cls,
+        path: str | PathLike[str],
+        latent: Names = (),
+        encoding: str | None = None,
+        selected: Names = (),
+    ) -> Graph:
+        """The graph in a file of DOT, dagitty text, bare edges, GML or GraphML."""
+        if not isinstance(path, str | PathLike):
+            raise GraphError(f"Graph.read takes a path, not {path!r}. For a graph, use Graph().")
+        try:
+            return cls(
+                formats.from_file(Path(os.path.expanduser(path)), encoding), latent, selected
+            )
+        except GraphError as error:
+            raise GraphError(f"{path}: {error}") from None
+
+    @property
+    def latent(self) -> tuple[str, ...]:
+        """The nodes declared unmeasured."""
+        return self.marks["latent"]
+
+    def select(self, names: Names) -> set[str]:
+        """One name or several as a set, or a `GraphError` for one that is not a node."""
+        several = isinstance(names, Iterable) and not isinstance(names, str)
+        chosen = list(names) if several else [names]
+        for name in chosen:
+            if not isinstance(name, str) or name not in self.dag.parents:
+                raise GraphError(
+                    f"The graph has no node {name!r}."
+                    + (suggestion(name, self.nodes) or f" Its nodes are {listing(self.nodes)}.")
+                )
+        return set(map(str, chosen))
+
+    def parents(self, nodes: Names) -> tuple[str, ...]:
+        """The direct causes of a node, or of any of several."""
+        return _named(other for node in self.select(nodes) for other in self.dag.parents[node])
+
+    def children(self, nodes: Names) -> tuple[str, ...]:
+        """The direct effects of a node, or of any of several."""
+        return _named(other for node in self.select(nodes) for other in self.dag.children[node])
+
+    def ancestors(self, nodes: Names) -> tuple[str, ...]:
+        """The direct and indirect causes; a node is not its own ancestor."""
+        return _named(self.dag.ancestors(self.parents(nodes)))
+
+    def descendants(self, nodes: Names) -> tuple[str, ...]:
+        """The direct and indirect effects; a node is not its own descendant."""
+        return _named(self.dag.descendants(self.children(nodes)))
+
+    def order(self) -> tuple[str, ...]:
+        """The nodes, with every cause before its effects."""
+        return tuple(node for node in self.dag.order() if not node.startswith(UNNAMED))
+
+    def separated(self, a: Names, b: Names, given: Names = ()) -> bool:
+        """Whether `given` blocks every path between `a` and `b` (d-separation).
+
+        >>> cg.Graph("a -> b -> c").separated("a", "c", given="b")
+        True
+        """
+        left, right, held = self.select(a), self.select(b), self.select(given)
+        if twice := left & right | (left | right) & held:
+            raise GraphError(f"Name {listing(sorted(twice))} in only one of a, b and given.")
+        return not open_path(self.dag, left, right, held)
+
+    def implications(
+        self, involving: Names | None = None, among: Names | None = None, minimal: bool = True
+    ) -> list[Independence]:
+        """`(a, b, given)` for each pair of measured nodes that a measured set separates.
+
+        `involving` keeps the pairs with one of these nodes, and spares the work on the rest.
+        `among` uses only these nodes, as if the others were unmeasured. `minimal=False` settles
+        for the parents of the later node where they are all measured, which takes no search.
+
+        >>> cg.Graph("a -> b -> c -> d").implications(involving="d")
+        [('a', 'd', ('c',)), ('b', 'd', ('c',))]
+        """
+        usable = self.measured if among is None else self.measured & self.select(among)
+        firsts = usable if involving is None else usable & self.select(involving)
+        return sorted(independencies(self.dag, firsts, usable, minimal))
+
+    def to_dot(self) -> str:
+        """The graph as DOT text."""
+        return dot.to_dot(self._declaration())
+
+    def to_dagitty(self) -> str:
+        """The graph as dagitty text."""
+        return dot.to_dagitty(self._declaration())
+
+    def to_networkx(self) -> nx.DiGraph[str]:
+        """The graph as a new DiGraph, with a latent parent in place of each `a <-> b`."""
+        return formats.to_networkx(self._declaration())
+
+    def to_svg(self, roles: Mapping[str, Names] | None = None) -> str:
+        """A drawing, as an `<svg>` element that can stand alone or inside a page.
+
+        `roles` maps "treatment", "outcome", "adjusted", "mediator" or "instrument" to nodes. The
+        default is the graph's own marks.
+        """
+        return drawing.to_svg(self._scene(roles))
+
+    def plot(self, ax: Axes | None = None, roles: Mapping[str, Names] | None = None) -> Axes:
+        """The drawing of `to_svg`, on matplotlib axes."""
+        return drawing.plot(self._scene(roles), ax)
+
+    @property
+    def drawable(self) -> bool:
+        """Whether the graph is small enough to draw."""
+        edges = len(self.edges) + len(self.bidirected)
+        return len(self.nodes) <= MAX_DRAWN_NODES and edges <= MAX_DRAWN_EDGES
+
+    def _scene(self, roles: Mapping[str, Names] | None = None) -> drawing.Scene:
+        if not self.drawable:
+            raise GraphError(
+                f"A drawing is limited to {MAX_DRAWN_NODES} nodes and {MAX_DRAWN_EDGES:,} edges. "
+                "Draw a part of the graph, or give to_dot() to Graphviz."
+            )
+        if roles is None:
+            roles = {role: self.marks[role] for role in ("adjusted", "outcome")}
+            roles["treatment"] = self.marks["exposure"]
+        if unknown := set(roles).difference(ROLES):
+            raise GraphError(f"{unknown.pop()!r} is not a role. The roles are {', '.join(ROLES)}.")
+        role_of = {name: role for role in ROLES for name in self.select(roles.get(role, ()))}
+        return lay_out(self.dag, role_of | dict.fromkeys(self.latent, "unmeasured"), self.positions)
+
+    def _repr_svg_(self) -> str | None:
+        return self.to_svg() if self.drawable else None
+
+    def _repr_html_(self) -> str | None:
+        return self._repr_svg_()
+
+    def __repr__(self) -> str:
+        links = [f"{a} -> {b}" for a, b in self.edges] + [
+            f"{a} <-> {b}" for a, b in self.bidirected
+        ]
+        hidden = f"; unmeasured: {listing(self.latent)}" if self.latent else ""
+        return f"<Graph of {len(self.nodes)} nodes: {listing(links, 20) or 'no edges'}{hidden}>"
+
+    def __reduce__(self) -> tuple[type[Graph], tuple[Declaration]]:
+        return Graph, (self._declaration(),)
+
+    def _declaration(self) -> Declaration:
+        marks = {mark: set(names) for mark, names in self.marks.items()}
+        return Declaration(
+            set(self.nodes), set(self.edges), set(self.bidirected), marks, dict(self.positions)
+        )
+
+
+def require_graph(graph: object) -> None:
+    """Raise unless this is a `Graph`, rather than the source of one."""
+    if not isinstance(graph, Graph):
+        raise GraphError(f"Expected a Graph, not a {type(graph).__name__}: use cg.Graph(source).")
+
+
+def _named(nodes: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted({node for node in nodes if not node.startswith(UNNAMED)}))

@@ -14,7 +14,8 @@ import causalgraph as cg
 from causalgraph.errors import listing, require_choice
 from causalgraph.estimators.method import Method, Options
 from causalgraph.estimators.methods import DEFAULT_METHODS, METHOD_NAMES, method_class, method_for
-from causalgraph.identification import Discontinuity, Longitudinal, Panel, Question
+from causalgraph.identification import Discontinuity, Panel, Question
+from causalgraph.identification.plans import Longitudinal
 from causalgraph.io import decode
 from causalgraph.refutation.refute import check_class
 from causalgraph.study.inputs import data_file

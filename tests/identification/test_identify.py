@@ -122,6 +122,14 @@ def test_extra_columns():
     assert "instrument" in adjustment_problem(estimand, ["z"])
 
 
+def test_a_front_door_fails_in_a_graph_that_needs_more_mediators():
+    estimand = identify("t -> m -> n -> y; t <-> y")
+    assert estimand.mediators == ("m",) and estimand.problem() is None
+    for more, message in [("m <-> n", "m <-> n -> y"), ("t -> n", "avoids m")]:
+        graph = cg.Graph(f"t -> m -> n -> y; t <-> y; {more}")
+        assert message in estimand.in_graph(graph).problem()
+
+
 def test_designs():
     assert "compliers" in cg.Discontinuity("score", 50, "y", "t").explain()
     panel = cg.Panel("state", "year", "law", "y", ["income"])

@@ -10,7 +10,7 @@ import pytest
 
 import causalgraph as cg
 from causalgraph.identification import adjustment_problem
-from causalgraph.identification.formula import Probability
+from causalgraph.identification.general import Probability
 from tests.identification.test_brute_force import subsets
 
 SEEDS = range(250)

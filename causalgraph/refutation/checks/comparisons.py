@@ -19,9 +19,9 @@ from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.estimate import answer, conclude
 from causalgraph.estimators.method import Request
-from causalgraph.graph.d_separation import minimal_separator
+from causalgraph.graph.dag import minimal_separator
 from causalgraph.identification import Estimand
-from causalgraph.identification.backdoor import Backdoor
+from causalgraph.identification.criteria import Backdoor
 from causalgraph.inference.covariance import standard_error
 from causalgraph.refutation.check import (
     Check,

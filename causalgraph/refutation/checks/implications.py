@@ -10,19 +10,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from causalgraph.data.prepare import prepare
 from causalgraph.display.progress import progress
-from causalgraph.errors import CausalGraphError, NotIdentifiable, listing
+from causalgraph.errors import CausalGraphError, listing
 from causalgraph.estimators.method import Request
 from causalgraph.graph import Graph
-from causalgraph.graph.d_separation import Independence
-from causalgraph.identification import Estimand, identify
-from causalgraph.identification.estimand import Pathway, Strategy
+from causalgraph.graph.dag import Independence
+from causalgraph.identification import Estimand
 from causalgraph.refutation.check import (
     Check,
     Status,
@@ -272,14 +271,7 @@ def _repaired(graph: Graph, edge: Pair | None = None, confounded: Sequence[str] 
 
 def _is_identified(estimand: Estimand, graph: Graph) -> bool:
     """Whether the estimand's formula identifies the effect in another graph."""
-    if isinstance(estimand, Pathway):
-        return not estimand.in_graph(graph).problem()
-    ends, strategy = (estimand.treatment, estimand.outcome), cast("Strategy", estimand.strategy)
-    try:
-        found = identify(graph, *ends, adjust=estimand.adjustment, strategy=strategy)
-    except NotIdentifiable:
-        return False
-    return set(estimand.columns) <= set(found.columns)
+    return not estimand.in_graph(graph).problem()
 
 
 def _any_of(names: list[str]) -> str:
