@@ -81,6 +81,12 @@ def chances(score: Fitted, block: Block) -> Floats:
     return block.remembered((score, "chances"), compute)
 
 
+def log_odds(scores: Floats, least: float = _LEAST_CHANCE) -> Floats:
+    """The logit, kept finite by holding each chance to at least `least`."""
+    scores = scores.clip(least, 1 - least)
+    return np.log(scores / (1 - scores))
+
+
 def in_arm(block: Block, count: int) -> Floats:
     """1 where a row is in the arm and 0 elsewhere, for each of the first `count` arms."""
     if (found := block.in_arms.get(count)) is None:
