@@ -1,4 +1,7 @@
-"""The matched means with their influence function, and the bias that inexact matches leave."""
+"""From matches to the arms' means: the bias correction, the standard error, and the bias left.
+
+A row that is given matches is a focal row, and the rows that it is given are its donors.
+"""
 
 from __future__ import annotations
 
@@ -10,25 +13,146 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Ints, Keyed
+from causalgraph.data.block import BLOCK_ROWS, Array, Block, Floats, Ints, Keyed
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.chances import log_odds
 from causalgraph.display.tables import Captioned
 from causalgraph.errors import MethodError
+from causalgraph.estimators.aipw import with_outcome_models
 from causalgraph.estimators.arms import ArmFit
-from causalgraph.estimators.matching.distance import Pool, Space, log_odds
-from causalgraph.estimators.matching.means import ArmMean, Matches
+from causalgraph.estimators.matching.neighbours import Links, Pool, Search, Space, require_room
 from causalgraph.inference.estimates import Parts
 from causalgraph.models import Spline
 from causalgraph.models.basis import Basis
 from causalgraph.models.fitted import Family, Fitted, Response
+from causalgraph.models.glm import Glm, fit_glms
 from causalgraph.models.model import fit_models
+from causalgraph.models.spline import ROWS_PER_FEATURE
 from causalgraph.parallel import cached_property
 
 _NEIGHBOURS = 2
-# For each coefficient of the bias correction. With more, the error is the textbook one.
-_FEW_DONORS = 6
+# Donors for each coefficient of the bias correction. With more than few, the error is the textbook
+# one, and with ample ones none has a noticeable pull on its own residual.
+_FEW_DONORS, _AMPLE_DONORS = 6, 200
 _CLEAR = 4  # standard errors
 _ENOUGH_DONORS = 2000  # for an outcome model; with fewer, the arm's unmatched rows are used too
+_MOST_QUADRATIC_TERMS = 400  # with more, it is quicker to search for those that matter
+
+At = Callable[[Array, Block], Array]  # a block's part of values that are given for the whole sample
+
+
+@dataclass(frozen=True, eq=False)
+class Matches:
+    """Every row at a focal point is matched with every row at the donor points linked to it.
+
+    A focal row's donors share it in proportion to their weights. Values by row, given and returned,
+    are for the whole sample.
+    """
+
+    focal: Pool
+    donors: Pool
+    links: Links
+    weight: Floats
+
+    @staticmethod
+    def nearest(focal: Pool, donors: Pool, k: int, weight: Floats) -> Matches:
+        """Match with replacement."""
+        links = Search(donors.space, donors.counts).nearest(focal.space, k)
+        return Matches(focal, donors, links, weight)
+
+    @staticmethod
+    def paired(space: Space, row: Ints, donor: Ints, weight: Floats) -> Matches:
+        """The matches that these pairs of rows make, where no donor comes twice."""
+        query, rows = pd.factorize(row)
+        links = Links(query, np.arange(len(donor)), space.distances(row, space, donor))
+        focal, donors = (Pool.apart(space.take(each), each) for each in (rows, donor))
+        return Matches(focal, donors, links, weight)
+
+    @cached_property
+    def sizes(self) -> Floats:
+        """How many donors each row has."""
+        return self._by_row(self.focal, self._over_donors(self.donors.counts))
+
+    def average(self, values: Floats) -> Floats:
+        """Each row's mean of its donors' values; 0 if it has none."""
+        sums = self._over_donors(self.donors.total(values * self.weight))
+        return self._by_row(self.focal, sums / self._mass)
+
+    def usage(self, power: int = 1) -> Floats:
+        """For each row, the sum of a power of the weights that it takes on from focal rows.
+
+        The first power is Abadie and Imbens's K.
+        """
+        weight = self.weight if power == 1 else self.weight**power
+        each = self.focal.total(weight) / self._mass**power
+        taken = np.bincount(self.links.point, each[self.links.query], len(self.donors.counts))
+        return self._by_row(self.donors, taken) * weight
+
+    def listed(self) -> tuple[Ints, Ints, Floats, Floats]:
+        """Every pair's focal row, donor, distance, and the donor's share of the focal row."""
+        query, point, distance = self.links
+        across = self.donors.counts[point]
+        sizes = self.focal.counts[query] * across
+        require_room(sizes.sum())
+        link, starts = np.arange(len(sizes)).repeat(sizes), np.cumsum(sizes) - sizes
+        down, along = np.divmod(np.arange(len(link)) - starts[link], across[link])
+        row = self.focal.rows[self.focal.starts[query[link]] + down]
+        donor = self.donors.rows[self.donors.starts[point[link]] + along]
+        return row, donor, distance[link], self.weight[donor] / self._mass[query[link]]
+
+    @cached_property
+    def _mass(self) -> Floats:
+        mass = self._over_donors(self.donors.total(self.weight))
+        return np.where(mass > 0, mass, 1)
+
+    def _over_donors(self, values: Floats | Ints) -> Floats:
+        return np.bincount(self.links.query, values[self.links.point], len(self.focal.counts))  # type: ignore[return-value]
+
+    def _by_row(self, pool: Pool, values: Floats | Ints) -> Floats:
+        result = np.zeros(len(self.weight))
+        result[pool.rows] = values[pool.point]
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class ArmMean:
+    """One arm's mean over the target: its own rows' outcomes, and its donors' for the others."""
+
+    value: float
+    own: Floats  # the weight of the arm's rows in the target, and 0 for the rest
+    usage: Floats  # each row's weight as a donor
+    rest: Floats  # each row's outcome, less what the bias correction predicts for it
+    implied: Floats  # the weights that give the corrected mean from the outcomes as they are
+    correction: Glm | None = None
+
+    @cached_property
+    def weights(self) -> Floats:
+        """Each row's weight in the mean, before any correction."""
+        return self.own + self.usage
+
+    @property
+    def donors_per_coefficient(self) -> float:
+        """The effective number of donors for each coefficient of the bias correction."""
+        return (
+            effective_size(self.usage) / self.correction.basis.width if self.correction else np.inf
+        )
+
+    def residual_share(self, block: Block) -> Floats:
+        """The share of each donor's variance that is left in its `rest`."""
+        shares = np.ones(len(block))
+        if self.correction and self.donors_per_coefficient <= _AMPLE_DONORS:
+            used, inverse = np.flatnonzero(self.usage > 0), self.correction.inverse
+            design, usage = self.correction.basis.design(block.take(used)), self.usage[used]
+            noise = inverse @ design.gram(usage**2) @ inverse
+            shares[used] += design.quadratic(noise) - 2 * usage * design.quadratic(inverse)
+        return np.maximum(shares, 0.2)
+
+    def correction_noise(self, block: Block) -> Floats:
+        """What fitting the bias correction on few donors adds to the error, shared among them."""
+        shares, left = self.usage**2 / (self.usage @ self.usage), self.residual_share(block)
+        variance = shares @ ((self.rest - np.average(self.rest, weights=self.usage)) ** 2 / left)
+        added = (self.implied**2 - self.weights**2 * left).sum()
+        return np.sqrt(variance * max(added, 0) * shares)
 
 
 class _OutcomeModel(NamedTuple):
@@ -57,17 +181,17 @@ class Matched:
     @cached_property
     def sizes(self) -> Floats:
         """How many matches each row was given."""
-        return np.sum([each.sizes for each in self.matches.values()], axis=0)  # type: ignore[no-any-return]
+        return sum(each.sizes for each in self.matches.values())  # type: ignore[return-value]
+
+    @cached_property
+    def target(self) -> Floats:
+        """Each row's weight in the target."""
+        return (self.sizes > 0) * self.block.w * self.block.r
 
     @cached_property
     def means(self) -> list[ArmMean]:
         """The control arm's mean and the treated arm's."""
-        block = self.block
-        target = (self.sizes > 0) * block.w * block.r
-        return [
-            ArmMean(block, target, target * (block.t == arm), self.matches.get(arm), self.basis)
-            for arm in (0, 1)
-        ]
+        return [self._mean(arm) for arm in (0, 1)]
 
     @cached_property
     def weights(self) -> Floats:
@@ -75,12 +199,33 @@ class Matched:
         return self.means[0].weights + self.means[1].weights
 
     @cached_property
-    def at(self) -> Callable[[Array, Block], Array]:
+    def at(self) -> At:
         """What gives a block's part of values that are given for the whole sample."""
         positions = np.zeros(self.block.row.max() + 1, int)
         positions[self.block.row] = np.arange(len(self.block))
         # It leaves `self` out: a cycle through the outcome models would keep all arrays alive.
         return partial(_part_of, self.block.row, positions)
+
+    def _mean(self, arm: int) -> ArmMean:
+        """The bias correction is least squares weighted by usage (Abadie and Imbens 2011)."""
+        target, y = self.target, self.block.y
+        own = target * (self.block.t == arm)
+        usage = self.matches[arm].usage() if arm in self.matches else np.zeros(len(y))
+        weights = own + usage
+        if self.basis is None or not usage.any():
+            return ArmMean(weights @ y / target.sum(), own, usage, y, weights)
+        rows, weight = partial(self.at, usage > 0), partial(self.at, usage)
+        response = Response("the outcome", Family(), lambda block: block.y, rows, weight)
+        (fit,) = fit_glms(self.sample, self.basis, [response])
+        gaps = self._slope(fit, self.sample, target - weights)
+        coef = np.vstack([fit.coef, gaps @ fit.inverse])
+        predicted, pull = self.sample.gather(lambda block: fit.basis.design(block).times(coef))
+        value = (weights @ y + (target - weights) @ predicted) / target.sum()
+        return ArmMean(value, own, usage, y - predicted, weights + usage * pull, fit)
+
+    def _slope(self, fit: Fitted, sample: Sample, weights: Floats) -> Floats:
+        """The gradient of a weighted sum of a model's predictions in its coefficients."""
+        return sample.sum(lambda block: fit.slope(block, self.at(weights, block)[None, None]))
 
     @cached_property
     def abadie_imbens(self) -> Parts:
@@ -88,19 +233,18 @@ class Matched:
 
         That is the spread of the matched differences, plus what the reuse of donors adds to it.
         """
-        target, y = self.means[0].target, self.block.y
+        target, y = self.target, self.block.y
         spread, reuse = np.zeros((2, 2, len(target)))
         for arm, mean in enumerate(self.means):
             imputed = y
-            if (matches := mean.matches) is not None:
-                rest = y - mean.predicted
-                imputed = np.where(mean.own > 0, y, mean.predicted + matches.average(rest))
-                excess = mean.weights**2 - mean.own**2 - matches.usage_power(2)
+            if matches := self.matches.get(arm):
+                imputed = np.where(mean.own > 0, y, y - mean.rest + matches.average(mean.rest))
+                excess = mean.weights**2 - mean.own**2 - matches.usage(2)
                 if len(reused := np.flatnonzero(excess > 1e-9 * mean.weights**2)):
-                    noise = _local_deviation(rest, reused, matches, self.space)
+                    noise = _local_deviation(mean.rest, reused, matches.donors, self.space)
                     reuse[arm, reused] = np.sqrt(excess[reused]) * noise
                 if mean.donors_per_coefficient < _FEW_DONORS:
-                    added = _correction_noise(mean)
+                    added = mean.correction_noise(self.block)
                     reuse[arm] = np.copysign(np.hypot(reuse[arm], added), reuse[arm])
             spread[arm] = target * (imputed - mean.value)
         count = np.count_nonzero(target)
@@ -121,23 +265,39 @@ class Matched:
         return parts
 
     def debiased(self, fit: ArmFit, parts: Parts, *, trusts_score: bool) -> ArmFit | None:
-        """The fit less the bias that spline outcome models show the inexact matches to leave.
-
-        If the score is trusted, only a gap between the arms' scores can leave any.
-        """
+        """The fit less the bias that a model of the outcome shows the inexact matches to leave."""
         influence = parts.residual[1] - parts.residual[0] + parts.covariate[1] - parts.covariate[0]
         variance = float(influence @ influence)
-        if trusts_score and self._most_score_bias() ** 2 <= variance:
+        if trusts_score:
+            return self._debiased_on_score(fit, variance)
+        for model in self._models.values() if self.sample.is_weighted else ():
+            _require_ignorable_weights(self.block, model, variance)
+        # Where the bias only earns a caveat, a second-order expansion measures it well enough.
+        axes, rows = self.space.coordinates.shape[1], {a: self._modelled(a) for a in self.matches}
+        most = min(_MOST_QUADRATIC_TERMS, min(map(len, rows.values())) / ROWS_PER_FEATURE)
+        has_covariates = self.scores is None and self.space.penalty is None
+        if not (fit.is_restricted and has_covariates and (axes + 1) * (axes + 2) / 2 <= most):
+            return with_outcome_models(fit)
+        values = fit.values.copy()
+        for arm, used in rows.items():
+            values[arm] -= _quadratic_sum(
+                self.space.coordinates, self.block.y, used, self._gap(arm)
+            )
+        return replace(fit, values=values)
+
+    def _debiased_on_score(self, fit: ArmFit, variance: float) -> ArmFit | None:
+        """If the score is right, only a gap between the arms' scores can leave a bias."""
+        assert self.scores is not None
+        control, treated = (mean.weights for mean in self.means)
+        gap = (treated - control) @ self.scores / treated.sum() / max(self.scores.std(), 1e-9)
+        if gap**2 * self.block.y.var() <= variance:  # even if the score fixed the outcome
             return None
-        models = self._score_models if trusts_score else self._models
-        values, (residual, covariate) = fit.values.copy(), self._linearised(models)
-        for arm, model in models.items():
-            if self.sample.is_weighted:
-                _require_ignorable_weights(self.block, model, variance)
-            mean = self.means[arm]
-            gap = (mean.implied - mean.target) / mean.target.sum()
-            values[arm] -= gap @ model.predicted
-            residual[arm, model.rows] -= self._through(model, gap)
+        values, (residual, covariate) = fit.values.copy(), self._linearised(self._score_models)
+        for arm, model in self._score_models.items():
+            gaps = self._gap(arm)
+            values[arm] -= gaps @ model.predicted
+            influence = model.fit.influence(self._slope(model.fit, model.sample, gaps))
+            residual[arm, model.rows] -= model.used.gather(influence).ravel()  # type: ignore[arg-type]
         return replace(
             fit,
             values=values,
@@ -145,12 +305,9 @@ class Matched:
             first_stages=(),
         )
 
-    def _most_score_bias(self) -> float:
-        """The standardised gap between the arms' scores, times the outcome's spread."""
-        assert self.scores is not None
-        control, treated = (mean.weights for mean in self.means)
-        gap = (treated - control) @ self.scores / treated.sum()
-        return float(gap * self.block.y.std() / max(self.scores.std(), 1e-9))
+    def _gap(self, arm: int) -> Floats:
+        """Each row's share of an arm's mean, less its share of the target."""
+        return (self.means[arm].implied - self.target) / float(self.target.sum())
 
     def pairs(self) -> pd.DataFrame:
         """Who was matched with whom."""
@@ -177,38 +334,32 @@ class Matched:
         return Captioned(pd.DataFrame(columns), caption)
 
     def _linearised(self, models: Mapping[int, _OutcomeModel]) -> Parts:
-        size = self.means[0].target.sum()
-        target = self.means[0].target / size
+        size, y = self.target.sum(), self.block.y
+        target = self.target / size
         residual, covariate = np.zeros((2, 2, len(target)))
         for arm, mean in enumerate(self.means):
             if (model := models.get(arm)) is None:
-                np.multiply(target, self.block.y - mean.value, out=residual[arm])
+                np.multiply(target, y - mean.value, out=residual[arm])
                 continue
             weights = mean.implied[model.rows] / size  # no other row has any
-            share = np.broadcast_to(mean.residual_share, len(target))[model.rows]
-            noise, expected = model.residual / np.sqrt(share), mean.predicted + model.predicted
+            noise = model.residual / np.sqrt(mean.residual_share(self.block)[model.rows])
             residual[arm][model.rows] = weights * (noise - weights @ noise)
+            expected = y - mean.rest + model.predicted
             expected -= target @ expected
             np.multiply(target, expected, out=covariate[arm])
         return Parts(residual, covariate)
 
-    def _through(self, model: _OutcomeModel, weights: Floats) -> Floats:
-        """The influence of a model's rows on a weighted sum of its predictions."""
-        slope = model.sample.sum(lambda b: model.fit.slope(b, self.at(weights, b)[None, None]))
-        influence = model.fit.influence(slope)
-        return model.used.gather(lambda block: np.ravel(influence(block)))
-
-    @cached_property
-    def _models(self) -> dict[int, _OutcomeModel]:
-        return self._fit(self.sample)
+    def _modelled(self, arm: int) -> Ints:
+        """The rows that a model of an arm's outcome is fitted on."""
+        if len(rows := np.flatnonzero(self.means[arm].weights > 0)) >= _ENOUGH_DONORS:
+            return rows
+        return np.flatnonzero((self.block.t == arm) & (self.block.r > 0))
 
     def _fit(self, sample: Sample) -> dict[int, _OutcomeModel]:
         """An outcome model on the covariates of `sample`, for each arm that gave donors."""
         models = {}
         for arm in self.matches:
-            rest = self.block.y - self.means[arm].predicted
-            if len(rows := np.flatnonzero(self.means[arm].weights > 0)) < _ENOUGH_DONORS:
-                rows = np.flatnonzero((self.block.t == arm) & (self.block.r > 0))
+            rest, rows = self.means[arm].rest, self._modelled(arm)
             response = Response("the outcome", Family(), partial(self.at, rest))
             used = sample.with_rows(sample.whole("Matching").take(rows))
             (fit,) = fit_models(Spline(), used, [response], "outcome")
@@ -218,20 +369,28 @@ class Matched:
         return models
 
     @cached_property
+    def _models(self) -> dict[int, _OutcomeModel]:
+        return self._fit(self.sample)
+
+    @cached_property
     def _score_models(self) -> dict[int, _OutcomeModel]:
         """The models on only what matches on a score agree in; all else counts as noise."""
         assert self.scores is not None
-        name, odds = self.sample.spare_name("log odds"), log_odds(self.scores.clip(1e-6, 1 - 1e-6))
+        name, odds = self.sample.spare_name("log odds"), log_odds(self.scores, 1e-6)
         unused = {*self.sample.covariates} - {*self.ruled}
         columns = {n: values for n, values in self.block.columns.items() if n not in unused}
+        block = replace(self.block, columns={**columns, name: odds.round(9)}, memo={})
         sample = replace(
-            self.sample.with_rows(
-                replace(self.block, columns={**columns, name: odds.round(9)}, memo={})
-            ),
+            self.sample.with_rows(block),
             covariates=(*self.ruled, name),
             centres={**self.sample.centres, name: float(odds.mean())},
         )
         return self._fit(sample)
+
+
+def effective_size(weights: Floats) -> float:
+    """How many equally weighted rows the weights are worth, after Kish."""
+    return float(weights.sum() ** 2 / (weights @ weights))
 
 
 def _part_of(rows: Ints, positions: Ints, values: Array, block: Block) -> Array:
@@ -241,19 +400,10 @@ def _part_of(rows: Ints, positions: Ints, values: Array, block: Block) -> Array:
     return values.take(positions[block.row], axis=-1)
 
 
-def _correction_noise(mean: ArmMean) -> Floats:
-    """What fitting the bias correction on few donors adds to the error, shared among them."""
-    squares, rest = (mean.weights - mean.own) ** 2, mean.block.y - mean.predicted
-    rest = rest - np.average(rest, weights=mean.weights - mean.own)
-    variance = squares @ (rest**2 / mean.residual_share) / squares.sum()
-    added = (mean.implied**2 - mean.weights**2 * mean.residual_share).sum()
-    return np.sqrt(variance * max(added, 0) * squares / squares.sum())  # type: ignore[no-any-return]
-
-
-def _local_deviation(values: Floats, rows: Ints, matches: Matches, space: Space) -> Floats:
+def _local_deviation(values: Floats, rows: Ints, donors: Pool, space: Space) -> Floats:
     """The standard deviation over each row and its nearest in its arm, signed as the row lies."""
     free = replace(space, calipers=(), caliper=np.inf)
-    arm = Pool.of(free, matches.donors.rows)
+    arm = Pool.of(free, donors.rows) if space.calipers else donors
     near = Matches.nearest(Pool.of(free, rows), arm, 1 + _NEIGHBOURS, np.ones(len(values)))
     values = values - values[arm.rows].mean()
     mean, square, size = (
@@ -263,6 +413,28 @@ def _local_deviation(values: Floats, rows: Ints, matches: Matches, space: Space)
     # A row alone in its exact group is taken to be as noisy as the others.
     variance[size < 2] = variance[size > 1].mean() if size.max() > 1 else values[arm.rows].var()
     return np.sqrt(variance) * np.where(values[rows] - mean < -1e-9 * np.sqrt(square), -1, 1)
+
+
+def _quadratic_sum(points: Floats, y: Floats, rows: Ints, weights: Floats) -> float:
+    """The sum, under weights that add to 0, of a quadratic in the points fitted to `y` on `rows`.
+
+    In the products a far point is drawn in to twice the usual length, so that it is extrapolated
+    to linearly. A ridge worth one row, alike in all directions, settles those that are redundant.
+    """
+    axes, squares = points.shape[1], np.einsum("ij,ij->i", points, points)
+    drawn_in = 4 * axes / np.maximum(squares, 4 * axes)
+    first, second = np.triu_indices(axes)
+    gram = np.diag(np.append(np.full(1 + axes, 1e-6), np.where(first == second, 1, 0.5)))
+    sums, y = np.zeros(len(gram)), y - y[rows].mean()
+    for part in np.array_split(rows, 1 + len(rows) // BLOCK_ROWS):
+        x = points[part].T.copy()
+        products = (x[at:] * row for at, row in enumerate(x * drawn_in[part]))
+        design = np.vstack([np.ones(len(part)), x, *products])
+        gram += design @ design.T
+        sums += design @ y[part]
+    moments = (points.T * (weights * drawn_in)) @ points
+    totals = np.concatenate([[0], weights @ points, moments[first, second]])
+    return float(totals @ np.linalg.solve(gram, sums))
 
 
 def _require_ignorable_weights(block: Block, model: _OutcomeModel, variance: float) -> None:

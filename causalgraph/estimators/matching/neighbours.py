@@ -1,4 +1,4 @@
-"""Nearest-neighbour search that keeps ties and obeys calipers.
+"""Distances between rows, and a nearest-neighbour search that keeps ties and obeys calipers.
 
 A sorted line, a k-d tree or a brute-force scan proposes candidates, with a radius within which it
 has missed none. They are then measured exactly, and a query that is still in doubt goes on to a
@@ -7,27 +7,254 @@ wider search.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from causalgraph.data.block import Array, Floats, Ints, Mask
+from causalgraph.data.block import Array, Block, Floats, Ints, sums_by
+from causalgraph.data.sample import Sample
 from causalgraph.display.progress import progress
 from causalgraph.errors import MethodError
-from causalgraph.estimators.matching.distance import MOST_NUMBERS, Space, sort_keys, spans
-from causalgraph.parallel import cached_property
+from causalgraph.models.basis import MOST_DENSE_LEVELS, Basis, features_of, whitener
+from causalgraph.parallel import cached_property, in_parallel
 
-if TYPE_CHECKING:
-    from scipy.spatial import KDTree
-
-MOST_LINKS = MOST_NUMBERS // 5
+_MOST_NUMBERS = 250_000_000  # in any one array: 2 GB
+_MOST_LINKS = _MOST_NUMBERS // 5
+_SAME_POINT = 1e-13
+_LEVEL_ROWS = 500  # a smaller level would seldom hold a row's nearest neighbour
+# The two values of a column, or of a level's indicator, lie at least two standard deviations apart.
+_BETWEEN_LEVELS = 1.99
 # A tree pays where a scan would measure more than this many points for each neighbour, times
 # the growth for each dimension.
 _TREE_COST, _TREE_GROWTH = 200, 1.7
-_BATCH = 2**15  # pairs that are measured at once; their queries' numbers must fit in 16 bits
+_BATCH = 2**15  # candidates that are measured at once
+_SCANNED = 2**25  # distances that one thread scans at a time
 _CACHED = 2**19  # distances that stay in the processor's cache
 _FAR = 1e30
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """Rows as points with a Euclidean distance, and the rules on which of them may be matched.
+
+    A `level` gathers the points that agree in discrete columns, among which a search looks first.
+    The indicators of a category with many levels would take a dimension each, so a `penalty` on
+    the distance between different levels stands in for them.
+    """
+
+    coordinates: Floats  # [point, axis]
+    tolerance: float  # distances closer than this differ only by rounding
+    level: Ints | None = None
+    penalty: Floats | None = None  # by level: what each end adds to the squared distance
+    group: Ints | None = None  # of the exact columns: a match stays within it
+    calipers: tuple[tuple[Floats, float], ...] = ()  # a column and its caliper, the tightest first
+    caliper: float = np.inf  # on the distance itself
+
+    def __len__(self) -> int:
+        return len(self.coordinates)
+
+    @property
+    def is_line(self) -> bool:
+        """Whether the points of an exact group differ in one coordinate alone."""
+        return self.coordinates.shape[1] == 1 and self.level is None and not self.calipers
+
+    @property
+    def is_point(self) -> bool:
+        """Whether nothing tells any two points apart."""
+        parts = [self.coordinates, self.cell, *(values for values, _ in self.calipers)]
+        return all(part is None or np.ptp(part) <= self.tolerance for part in parts)
+
+    @cached_property
+    def cell(self) -> Ints | None:
+        """The group and the level as one number."""
+        if self.level is None or self.group is None:
+            return self.group if self.level is None else self.level
+        return self.group * 2**24 + self.level
+
+    @property
+    def crossing(self) -> Floats | float:
+        """The least distance from each point to another level."""
+        if self.penalty is not None:
+            return np.sqrt(self.penalty[self.level] + self.penalty.min())  # type: ignore[no-any-return]
+        return np.inf if self.level is None else _BETWEEN_LEVELS
+
+    def take(self, points: Ints) -> Space:
+        """Some of the points."""
+        return replace(
+            self,
+            coordinates=self.coordinates.take(points, axis=0),
+            level=None if self.level is None else self.level[points],
+            group=None if self.group is None else self.group[points],
+            calipers=tuple((values[points], width) for values, width in self.calipers),
+        )
+
+    def distances(self, own: Ints, other: Space, theirs: Ints) -> Floats:
+        """From each of `own` to each of `theirs`, pair by pair; infinite if ruled out."""
+        gaps = self.coordinates.take(own, axis=0) - other.coordinates.take(theirs, axis=0)
+        distances: Floats = np.sqrt(_squared_lengths(gaps) + self.added_squares(own, other, theirs))
+        distances[distances > self.caliper + self.tolerance] = np.inf
+        return distances
+
+    def added_squares(self, own: Ints, other: Space, theirs: Ints) -> Floats | float:
+        """What level penalties, exact groups and column calipers add to the squared distances."""
+        extra: Floats | float = 0.0
+        if self.level is not None and other.level is not None and self.penalty is not None:
+            here, there = self.level[own], other.level[theirs]
+            extra = (self.penalty[here] + self.penalty[there]) * (here != there)
+        if self.group is not None and other.group is not None:
+            extra = np.where(self.group[own] == other.group[theirs], extra, np.inf)
+        for (values, width), (others, _) in zip(self.calipers, other.calipers, strict=True):
+            extra = np.where(np.abs(values[own] - others[theirs]) <= width, extra, np.inf)
+        return extra
+
+    def restricted(
+        self, block: Block, exact: Sequence[str], widths: Mapping[str, float], caliper: float
+    ) -> Space:
+        """The space with the rules on who may be matched."""
+        exact = [*exact, *(name for name, width in widths.items() if not width)]
+        # The slack allows a gap that equals the width, whatever the rounding.
+        calipers = [
+            (values, width * (1 + 1e-12) + 1e-15 * np.abs(values).max())
+            for values, width in ((block.columns[name], width) for name, width in widths.items())
+            if 0 < width < np.inf
+        ]
+        return replace(
+            self,
+            # A column's caliper narrows a search more surely than levels do.
+            level=None if calipers and self.penalty is None else self.level,
+            group=block.cells(exact) if exact else None,
+            calipers=tuple(sorted(calipers, key=lambda each: -each[0].std() / each[1])),
+            caliper=caliper,
+        )
+
+
+def score_space(scores: Floats) -> Space:
+    """Rows along their propensity scores."""
+    return Space(scores[:, None], 10 * _SAME_POINT)
+
+
+def logit_space(odds: Floats) -> Space:
+    """Rows along the log odds of their scores, in standard deviations of the log odds."""
+    spread = float(odds.std(ddof=1))
+    return Space(odds[:, None] / (spread if spread > 1e-9 else 1), 1e-10)
+
+
+def covariate_space(sample: Sample, block: Block, *, whiten: bool) -> Space:
+    """Rows by their covariates, for the Mahalanobis distance or else the scaled one."""
+    sizes = {name: len(sample.levels.get(name, "1")) for name in sample.informative}
+    widest = max(sizes, key=lambda name: sizes[name], default=None)
+    wide = widest if widest is not None and sizes[widest] > MOST_DENSE_LEVELS else None
+    features = [f for name in sizes if name != wide for f in features_of((name,), sample)]
+    if len(block) * len(features) > _MOST_NUMBERS:
+        raise MethodError(
+            f"Distances between {len(block):,} rows on {len(features):,} columns and levels would "
+            "not fit in memory. Use Matching(distance='propensity'), or DoublyRobust."
+        )
+    basis = Basis(tuple((name,) for name in sizes), tuple(features), sample.centres)
+    design = (basis.untangled(sample) if whiten else basis).design(block.afresh())
+    values, weight = design.dense, block.w / block.w.sum()
+    values[1:] -= (values[1:] @ weight)[:, None]
+    unbiased = len(block) / (len(block) - 1)
+    if wide is None:
+        level, penalty = _discrete_levels(sample, block), None
+    else:
+        level = block.columns[wide].astype(np.intp)
+        share = np.maximum(np.bincount(level, weight), 1e-30)
+        penalty = 1 / (unbiased * share * (1 if whiten else np.maximum(1 - share, 1e-30)))
+        if whiten:  # what the level does not predict is uncorrelated with its indicators
+            before = values[1:] ** 2 @ weight
+            values[1:] -= (sums_by(level, values[1:] * weight, 0) / share)[:, level]
+            values[1:][values[1:] ** 2 @ weight < 1e-12 * before] = 0
+    gram = design.gram(block.w) * (unbiased / block.w.sum())
+    axes = (whitener(gram) if whiten else _scaler(gram))[1:, 1:]
+    axes = axes[:, axes.any(axis=0)] if axes.any() else np.zeros((len(axes), 1))
+    # A column far from 0, such as a timestamp, was rounded more coarsely than its spread shows.
+    origin = [
+        0 if name in sample.levels else abs(sample.centres[name]) for ((name, _),) in features
+    ]
+    tolerance = 1e-10 + 1e-15 * float((origin @ np.abs(axes)).max())
+    return Space(values[1:].T @ axes, tolerance, level, penalty)
+
+
+def _discrete_levels(sample: Sample, block: Block) -> Ints | None:
+    """The combinations of some categories and two-valued columns, if they rule out most pairs."""
+    level, share = None, 1.0  # the share of all pairs of rows that lie within a level
+    for name in sample.informative:
+        codes, size = block.columns[name], len(sample.levels.get(name, "01"))
+        if name not in sample.levels:
+            others = codes[:99][codes[:99] != codes[0]]  # a few rows tell most number columns
+            if (others != others[:1]).any() or np.ptp(codes[codes != codes[0]]):
+                continue
+            codes = codes != codes[0]
+        finer = codes.astype(int) if level is None else pd.factorize(level * size + codes)[0]
+        if (finer_share := ((np.bincount(finer) / len(block)) ** 2).sum()) * len(
+            block
+        ) > _LEVEL_ROWS:
+            level, share = finer, finer_share
+    return level if share < 1 / 3 else None
+
+
+def _scaler(gram: Floats) -> Floats:
+    """Divides by the standard deviations. Columns that say the same count as one between them."""
+    spread = gram - np.outer(gram[0], gram[0]) / gram[0, 0]
+    variance = np.diag(spread)
+    varies = variance > 1e-13 * np.diag(gram)
+    twins = (spread**2 >= (1 - 1e-10) * np.outer(variance, variance)) @ varies.astype(float)
+    return np.diag(varies / np.sqrt(np.where(varies, variance * twins, 1)))
+
+
+def _squared_lengths(vectors: Floats) -> Floats:
+    return np.einsum("...i,...i->...", vectors, vectors)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Some rows, with those that coincide gathered into one point, so that ties cost nothing."""
+
+    space: Space  # of the points: in order of cell, then along the line or the first caliper column
+    rows: Ints  # in order of their points
+    point: Ints  # of each of `rows`
+    counts: Ints  # each point's rows
+
+    @staticmethod
+    def of(space: Space, rows: Ints) -> Pool:
+        """The pool of these rows of a space."""
+        # Any slanted direction brings equal points side by side.
+        slant = np.sqrt(np.arange(space.coordinates.shape[1]) + np.pi)
+        rows = rows[np.argsort(space.coordinates.take(rows, axis=0).dot(slant))]
+        keys: list[Array] = [values for values, _ in reversed(space.calipers)]
+        keys += (
+            [] if space.cell is None else [space.cell.astype(np.min_scalar_type(space.cell.max()))]
+        )
+        if keys:
+            rows = rows[np.lexsort([key[rows] for key in keys])]
+        own, is_new = space.take(rows), np.ones(len(rows), bool)
+        is_new[1:] = _squared_lengths(np.diff(own.coordinates, axis=0)) > _SAME_POINT**2
+        for key in keys:
+            is_new[1:] |= np.diff(key[rows]) != 0
+        if is_new.all():
+            return Pool.apart(own, rows)
+        starts = np.flatnonzero(is_new)
+        return Pool(
+            own.take(starts), rows, np.cumsum(is_new) - 1, np.diff(starts, append=len(rows))
+        )
+
+    @staticmethod
+    def apart(points: Space, rows: Ints) -> Pool:
+        """The pool in which each row has its own point."""
+        return Pool(points, rows, np.arange(len(rows)), np.ones(len(rows), int))
+
+    @property
+    def starts(self) -> Ints:
+        """Where each point's rows begin."""
+        return np.cumsum(self.counts) - self.counts
+
+    def total(self, values: Floats) -> Floats:
+        """For each point, the sum over its rows of values that are given for the whole sample."""
+        return np.bincount(self.point, values[self.rows], len(self.counts))  # type: ignore[return-value]
 
 
 class Links(NamedTuple):
@@ -38,22 +265,17 @@ class Links(NamedTuple):
     distance: Floats
 
 
-class Candidates(NamedTuple):
-    """Candidate pairs for some queries."""
+class _Window(NamedTuple):
+    """For each query, the run of points to search, and the least distance to any other."""
 
-    queries: Ints
-    query: Ints  # of each pair, as a position in `queries`
-    point: Ints
-    radius: Floats  # by query: no point nearer than this was missed
+    low: Ints
+    high: Ints
+    beyond: Floats
 
 
-def require_room(links: float) -> None:
-    """Raise if so many matches would not fit in memory."""
-    if links > MOST_LINKS:
-        raise MethodError(
-            f"Matching would form {links:,.0f} pairs or more, and the limit is {MOST_LINKS:,}. "
-            "Lower k, or use Stratification or DoublyRobust, which form none."
-        )
+# For some queries, a count and their runs: at least so many candidates [candidate, query], with -1
+# for none, and the radius within which no point of the run was missed.
+_Proposer = Callable[[Space, int, Ints, Ints], tuple[Ints, Floats]]
 
 
 class Search:
@@ -68,164 +290,170 @@ class Search:
     def nearest(self, queries: Space, k: int) -> Links:
         """For each query, the points that hold its `k` nearest rows and all that tie with those."""
         require_room(len(queries) * min(k, len(self.points)))
-        found = [Links(np.empty(0, int), np.empty(0, int), np.empty(0))]
-        is_open = np.full(len(queries), len(self.points) > 0)
-        size = 0
-        for candidates in self._candidates(queries, k, is_open) if is_open.any() else ():
-            links, is_settled = self._closest(queries, candidates, k)
-            is_open[candidates.queries[is_settled]] = False
-            found.append(links)
-            require_room(size := size + len(links.query))
+        found, size = [Links(np.empty(0, int), np.empty(0, int), np.empty(0))], 0
+        is_open = np.ones(len(queries), bool)
+        for window, ways in self._windows(queries):
+            widths = window.high - window.low
+            is_due = is_open & (widths > 0)
+            for way, cost in ways:
+                count = min(k, len(self.points))
+                while len(chosen := np.flatnonzero(is_due & (widths >= cost * (count + 1)))):
+                    for links, settled, spent in self._round(
+                        queries, k, window, way, count, chosen
+                    ):
+                        is_open[settled] = is_due[settled] = is_due[spent] = False
+                        found.append(links)
+                        require_room(size := size + len(links.query))
+                    count = min(4 * count, len(self.points))
         return Links(*map(np.concatenate, zip(*found, strict=True)))
 
-    def _candidates(self, queries: Space, k: int, is_open: Mask) -> Iterator[Candidates]:
-        """Ever wider searches, each for the queries that `is_open` marks by then."""
-        points = self.points
-        low, high = self._window(queries)
-        crossing = np.broadcast_to(np.inf, len(queries))  # the least distance to another level
-        if queries.penalty is not None:
-            crossing = np.sqrt(queries.penalty[queries.level] + queries.penalty.min())
-        axes = min(points.coordinates.shape[1], 99)
-        cost = 0 if points.is_line else _TREE_COST * _TREE_GROWTH**axes
-        count = k + 1
-        while len(chosen := np.flatnonzero(is_open & (high - low >= cost * count))):
-            step = max(1, _BATCH // (2 * count))
-            for batch in np.split(chosen, range(step, len(chosen), step)):
-                if points.is_line:
-                    near, radius = self._along_line(queries, batch, count, low, high)
-                else:
-                    near, radius = self._in_tree(queries, batch, count)
-                query = np.arange(len(batch)).repeat(near.shape[1])
-                yield Candidates(batch, query, near.ravel(), np.minimum(radius, crossing[batch]))
-            count *= 4
-        yield from self._scan(queries, is_open, k, low, high, crossing)
-        if queries.penalty is not None:
-            low, high = spans(points.group, queries.group, len(points), len(queries))
-            everywhere = np.full(len(queries), np.inf)
-            yield from self._scan(queries, is_open, k, low, high, everywhere)
+    def _windows(self, queries: Space) -> Iterator[tuple[_Window, list[tuple[_Proposer, float]]]]:
+        """Where to look in turn, and by which ways, each with the least run that it pays for.
 
-    def _closest(self, queries: Space, candidates: Candidates, k: int) -> tuple[Links, Mask]:
-        batch, query, point, radius = candidates
-        distance, rows = queries.distances(batch[query], self.points, point), self.counts[point]
-        distance[rows == 0] = np.inf
-        reach = np.full(len(batch), queries.caliper)
-        enough = slice(None) if k == 1 else _from_kth(query, distance, rows, k)
-        np.minimum.at(reach, query[enough], distance[enough])
-        reach += queries.tolerance
-        is_settled = (reach < radius) | (radius == np.inf)
-        reach = np.where(is_settled, np.minimum(reach, np.finfo(float).max), -1)
-        kept = np.flatnonzero(distance <= reach[query])
-        return Links(batch[query[kept]], point[kept], distance[kept]), is_settled
-
-    def _window(self, queries: Space) -> tuple[Ints, Ints]:
-        """For each query, the run of points in its cell and within its first column caliper."""
-        points = self.points
-        if not points.calipers:
-            return spans(points.cell, queries.cell, len(points), len(queries))
-        values, width = queries.calipers[0]
-        return (
-            self._keys.searchsorted(sort_keys(queries.cell, values - width), "left"),
-            self._keys.searchsorted(sort_keys(queries.cell, values + width), "right"),
+        First comes each query's cell, within its first column caliper; then its whole exact group.
+        """
+        points, count = self.points, len(queries)
+        low, high = spans(points.cell, queries.cell, len(points), count)
+        if points.calipers:
+            values, width = queries.calipers[0]
+            low = self._keys.searchsorted(sort_keys(queries.cell, values - width), "left")
+            high = self._keys.searchsorted(sort_keys(queries.cell, values + width), "right")
+        cost = _TREE_COST * _TREE_GROWTH ** min(points.coordinates.shape[1], 99)
+        yield (
+            _Window(low, high, np.broadcast_to(queries.crossing, count)),
+            [(self._along_line, 0)] if points.is_line else [(self._in_tree, cost), (self._scan, 0)],
         )
+        if points.level is not None:
+            low, high = spans(points.group, queries.group, len(points), count)
+            yield _Window(low, high, np.full(count, np.inf)), [(self._scan, 0)]
 
-    def _along_line(
-        self, queries: Space, batch: Ints, count: int, low: Ints, high: Ints
-    ) -> tuple[Ints, Floats]:
-        line, own = self.points.coordinates[:, 0], queries.coordinates[batch, 0]
-        cell = None if queries.cell is None else queries.cell[batch]
-        side = min(count - 1, len(line))
-        width = min(2 * side, len(line))
-        first = np.clip(self._keys.searchsorted(sort_keys(cell, own)) - side, 0, len(line) - width)
-        left = np.where(first > low[batch], own - line[first - 1], np.inf)
-        beyond = first + width
-        right = np.where(beyond < high[batch], line.take(beyond, mode="clip") - own, np.inf)
-        return first[:, None] + np.arange(width), np.minimum(left, right)
+    def _round(
+        self, queries: Space, k: int, window: _Window, way: _Proposer, count: int, chosen: Ints
+    ) -> Iterable[tuple[Links, Ints, Ints]]:
+        """By batch: the links of the queries now settled, those, and the ones to seek elsewhere."""
 
-    def _in_tree(self, queries: Space, batch: Ints, count: int) -> tuple[Ints, Floats]:
-        distances, near = self._tree.query(_cells_apart(queries.take(batch)), count)
-        return near, distances[:, -1] - queries.tolerance  # type: ignore[return-value, index]
+        def search(batch: Ints) -> tuple[Links, Ints, Ints]:
+            own, beyond = queries.take(batch), window.beyond[batch]
+            near, radius = way(own, count, window.low[batch], window.high[batch])
+            distance, reach = self._measure(own, near, k)
+            sure = np.minimum(radius, beyond)
+            is_settled = (reach < sure) | (sure == np.inf)
+            kept = np.flatnonzero((distance <= reach) & (distance < np.inf) & is_settled)
+            links = Links(batch[kept % len(batch)], near.take(kept), distance.take(kept))
+            return links, batch[is_settled], batch[radius >= beyond]
+
+        step = max(_BATCH // count, 1)
+        if way == self._scan:
+            chosen = chosen[np.argsort(window.low[chosen], kind="stable")]
+            step = min(step, 64 + _SCANNED // (window.high - window.low)[chosen].max())
+        batches = [chosen[at : at + step] for at in range(0, len(chosen), step)]
+        return progress(in_parallel(search, batches), "Matching", len(batches))
+
+    def _measure(self, queries: Space, near: Ints, k: int) -> tuple[Floats, Floats]:
+        """The exact distances to the candidates, and for each query the farthest of a match."""
+        each, rows = np.arange(len(queries)), self.counts[near] * (near >= 0)
+        enough = distance = queries.distances(each, self.points, near)
+        distance[rows == 0] = np.inf
+        if k > 1:  # only those that, with the nearer ones, hold k rows
+            order = np.argsort(distance, axis=0), each
+            enough = np.where(rows[order].cumsum(axis=0) >= k, distance[order], np.inf)
+        return distance, enough.min(axis=0, initial=queries.caliper) + queries.tolerance
+
+    def _along_line(self, queries: Space, count: int, low: Ints, high: Ints) -> tuple[Ints, Floats]:
+        line, own = self.points.coordinates[:, 0], queries.coordinates[:, 0]
+        place = self._keys.searchsorted(sort_keys(queries.cell, own))
+        near = place + np.arange(-count - 1, count + 1)[:, None]
+        near[(near < low) | (near >= high)] = -1
+        ends = near[[0, -1]]
+        return near[1:-1], np.where(ends < 0, np.inf, np.abs(line[ends] - own)).min(axis=0)
+
+    def _in_tree(self, queries: Space, count: int, low: Ints, high: Ints) -> tuple[Ints, Floats]:
+        distances, near = self._tree.query(_cells_apart(queries), count + 1)
+        return near.T[:-1], distances[:, -1] - queries.tolerance
+
+    def _scan(self, queries: Space, count: int, low: Ints, high: Ints) -> tuple[Ints, Floats]:
+        terms, lengths = self._terms, _squared_lengths(queries.coordinates)
+        factors = np.ones((len(queries), len(terms)), terms.dtype)
+        factors[:, :-1] = queries.coordinates
+        terms[-1, self.counts == 0] = _FAR
+        near = np.empty((count + 1, len(queries)), int)
+        squares = np.full(near.shape, np.inf)  # less each query's own squared length
+        for own, theirs in _chunks(low, high):
+            table = np.dot(factors[own], terms[:, theirs])
+            if self._has_rules(queries, own, theirs):
+                table += queries.added_squares(np.r_[own][:, None], self.points, np.r_[theirs])
+            places, values = _least(table, count + 1)
+            near[: len(places), own], squares[: len(places), own] = theirs.start + places, values
+        is_absent = squares > _FAR / 2
+        near[is_absent], squares[is_absent] = -1, np.inf
+        rounding = 2 * float(np.finfo(terms.dtype).eps) * (len(terms) + 3)
+        least = (squares[-1] + lengths) * (1 - 2 * rounding) - 5 * rounding * lengths
+        return near[:-1], np.sqrt(np.maximum(least, 0))
+
+    def _has_rules(self, queries: Space, own: slice, theirs: slice) -> bool:
+        """Whether `added_squares` may be above 0 for any of these pairs."""
+        here, there = (s.group if s.penalty is None else s.cell for s in (queries, self.points))
+        if here is None or there is None or queries.calipers:
+            return bool(queries.calipers)
+        return bool(np.ptp(np.append(here[own], there[[theirs.start, theirs.stop - 1]])))
 
     @cached_property
     def _keys(self) -> Floats:
         points = self.points
-        return sort_keys(
-            points.cell, points.calipers[0][0] if points.calipers else points.coordinates[:, 0]
-        )
+        values = points.calipers[0][0] if points.calipers else points.coordinates[:, 0]
+        return sort_keys(points.cell, values)
 
     @cached_property
-    def _tree(self) -> KDTree:
+    def _tree(self) -> Any:
         from scipy.spatial import KDTree
 
         return KDTree(_cells_apart(self.points), 16, compact_nodes=False, balanced_tree=False)
 
-    def _scan(
-        self, queries: Space, is_open: Mask, k: int, low: Ints, high: Ints, radius: Floats
-    ) -> Iterator[Candidates]:
-        """Propose the `k` nearest, for each open query, of the points from `low` to `high`."""
-        chosen = np.flatnonzero(is_open & (high > low))
-        if not len(chosen):
-            return
-        chosen = chosen[np.argsort(low[chosen], kind="stable")]
-        self._terms[-1, self.counts == 0] = _FAR
-        chunks = list(_chunks(low[chosen], high[chosen]))
-        pairs, first, size = [], 0, 0
-        for start, stop in progress(chunks, "Matching"):
-            own = chosen[start:stop]
-            query, point = self._scan_chunk(queries, own, k, low[own[0]], high[own].max())
-            pairs.append([query + (start - first), point])
-            size += len(query) + len(own)
-            if size > _BATCH or stop == len(chosen):
-                batch = chosen[first:stop]
-                yield Candidates(batch, *np.concatenate(pairs, axis=1), radius[batch])  # type: ignore[call-arg]
-                pairs, first, size = [], stop, 0
-
-    def _scan_chunk(
-        self, queries: Space, own: Ints, k: int, low: int, high: int
-    ) -> tuple[Ints, Ints]:
-        # The k-th least of some bins' minima bounds the k-th least distance, so only bins with a
-        # minimum below it need a second look. The margin covers the rounding of single precision.
-        size = high - low
-        bins = min(size, max(4 * k, 16 * int(size**0.5 / 6 + 1)))
-        coordinates = queries.coordinates[own]
-        lengths = np.einsum("ij,ij->i", coordinates, coordinates)
-        factors = np.ones((len(own), len(self._terms)), np.float32)
-        factors[:, :-1] = coordinates
-        table = np.empty((len(own), -(-size // bins) * bins), np.float32)
-        squares, table[:, size:] = table[:, :size], np.inf  # less each query's own length
-        np.matmul(factors, self._terms[:, low:high], out=squares)
-        if self._has_rules(queries, own, low, high):
-            squares += queries.added_squares(own[:, None], self.points, np.arange(low, high))
-        binned = table.reshape(len(own), -1, bins)
-        least = binned.min(axis=1)
-        bound = np.partition(least, k - 1)[:, k - 1] if k <= bins else _FAR
-        bound = np.minimum(bound + lengths, min(queries.caliper, _FAR**0.4) ** 2)
-        margin = 2e-7 * (len(self._terms) + 3) * (5 * lengths + 2 * np.abs(bound))
-        limit = (np.sqrt(np.abs(bound) + margin) + queries.tolerance) ** 2 - lengths
-        query, bin_ = np.divmod(np.flatnonzero(least <= limit[:, None]), bins)
-        hit, turn = np.nonzero(binned[query, :, bin_] <= limit[query, None])
-        return query[hit], low + turn * bins + bin_[hit]
-
-    def _has_rules(self, queries: Space, own: Ints, low: int, high: int) -> bool:
-        if queries.cell is None or self.points.cell is None or queries.calipers:
-            return bool(queries.calipers)
-        return bool(np.ptp([*self.points.cell[[low, high - 1]], *queries.cell[own]]))
-
     @cached_property
     def _terms(self) -> Array:
-        """Their product with a query and a 1 is the squared distance, less the query's length."""
-        coordinates = self.points.coordinates
-        terms = np.empty((coordinates.shape[1] + 1, len(coordinates)), np.float32)
-        terms[:-1], terms[-1] = -2 * coordinates.T, np.einsum("ij,ij->i", coordinates, coordinates)
+        """Their product with a query and a 1 is the squared distance, less the query's length.
+
+        Single precision makes the shortlist, unless the axes are so few that points crowd together.
+        """
+        count, axes = self.points.coordinates.shape
+        terms = np.empty((axes + 1, count), np.float32 if axes > 2 else float)
+        terms[:-1], terms[-1] = self.points.coordinates.T, _squared_lengths(self.points.coordinates)
+        terms[:-1] *= -2
         return terms
 
 
-def _from_kth(query: Ints, distance: Floats, rows: Ints, k: int) -> Ints:
-    """The pairs that, with the nearer ones of their query, hold at least `k` rows."""
-    order = np.argsort(distance)
-    order = order[np.argsort(query[order].astype(np.uint16), kind="stable")]
-    totals = np.bincount(query, rows)
-    before = np.cumsum(totals) - totals
-    return order[np.cumsum(rows[order]) - before[query[order]] >= k]
+def require_room(links: float) -> None:
+    """Raise if so many matches would not fit in memory."""
+    if links > _MOST_LINKS:
+        raise MethodError(
+            f"Matching would form {links:,.0f} pairs or more, and the limit is {_MOST_LINKS:,}. "
+            "Lower k, or use Stratification or DoublyRobust, which form none."
+        )
+
+
+def sort_keys(cell: Ints | None, values: Floats) -> Array:
+    """Keys that sort by cell and then by value, as complex numbers do."""
+    return values if cell is None else cell + 1j * values
+
+
+def spans(cells: Ints | None, wanted: Ints | None, size: int, count: int) -> tuple[Ints, Ints]:
+    """Where each of `count` wanted cells starts and ends among `size` sorted ones."""
+    if cells is None or wanted is None:
+        return np.zeros(count, int), np.full(count, size)
+    return cells.searchsorted(wanted, "left"), cells.searchsorted(wanted, "right")
+
+
+def _least(table: Array, count: int) -> tuple[Ints, Array]:
+    """The places and values of up to `count` least entries of each row, the largest last."""
+    count, rows = min(count, table.shape[1]), np.arange(len(table))
+    if count > 32:  # a partition takes as long as some thirty passes
+        places = np.argpartition(table, count - 1)[:, :count].T
+        return places, table[rows, places]
+    places, values = np.empty((count, len(table)), int), np.empty((count, len(table)))
+    for turn in range(count):
+        places[turn] = least = table.argmin(axis=1)
+        values[turn], table[rows, least] = table[rows, least], np.inf
+    return places, values
 
 
 def _cells_apart(space: Space) -> Floats:
@@ -235,7 +463,7 @@ def _cells_apart(space: Space) -> Floats:
     return np.column_stack([space.coordinates, space.cell * 1e9])
 
 
-def _chunks(low: Ints, high: Ints) -> Iterator[tuple[int, int]]:
+def _chunks(low: Ints, high: Ints) -> Iterator[tuple[slice, slice]]:
     """Runs of queries whose windows together are small, or hardly wider than the first's."""
     ends, start = np.maximum.accumulate(high), 0
     while start < len(low):
@@ -243,5 +471,5 @@ def _chunks(low: Ints, high: Ints) -> Iterator[tuple[int, int]]:
         most = min(max(_CACHED // width, 16), 1024)
         limit = ends[start] + max(width // 4, 64)
         stop = start + int(ends[start : start + most].searchsorted(limit, "right"))
-        yield start, stop
+        yield slice(start, stop), slice(low[start], ends[stop - 1])
         start = stop

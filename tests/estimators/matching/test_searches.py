@@ -10,10 +10,9 @@ from causalgraph.data.block import Block
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.source import open_source
 from causalgraph.estimators.matching import neighbours
-from causalgraph.estimators.matching.distance import Pool, Space, covariate_space
-from causalgraph.estimators.matching.greedy import greedy_pairs
-from causalgraph.estimators.matching.means import Matches
-from causalgraph.estimators.matching.optimal import full_links, optimal_pairs
+from causalgraph.estimators.matching.fit import Matches
+from causalgraph.estimators.matching.neighbours import Pool, Space, covariate_space
+from causalgraph.estimators.matching.pairing import full_links, greedy_pairs, optimal_pairs
 
 
 def problem(seed, most):
@@ -75,7 +74,7 @@ def test_greedy_rows_take_the_nearest_free_donor_in_turn():
                 place = np.argmax(gaps <= gaps.min() + 1e-10)
                 expected.add((row, free[place]))
                 free = np.delete(free, place)
-        pairs = greedy_pairs(space, focal, Pool.of(space, donors), k, priority, ranks)
+        pairs = greedy_pairs(space, focal, Pool.of(space, donors), k, priority, ranks.copy)
         assert set(zip(*pairs, strict=True)) == expected, seed
 
 

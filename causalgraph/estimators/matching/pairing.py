@@ -1,25 +1,140 @@
-"""Optimal pair matching and optimal full matching (Rosenbaum 1989, 1991).
+"""Matching without replacement, greedy or optimal, and optimal full matching.
 
-Both find the least sum of distances. Where pairs cannot serve all, as many focal rows as possible
-get a first donor, then as many a second, and so on; the distance decides only among such matchings.
+In greedy matching each focal row in turn takes the nearest free donor, and all take a first before
+any takes a second. The optimal kinds find the least sum of distances (Rosenbaum 1989, 1991). Where
+pairs cannot serve all, as many focal rows as possible get a first donor, then as many a second, and
+so on; the distance decides only among such matchings. Ties are settled by random ranks.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from causalgraph.data.block import Floats, Ints
+from causalgraph.display.progress import progress
 from causalgraph.errors import MethodError
-from causalgraph.estimators.matching.distance import Pool, Space, spans
-from causalgraph.estimators.matching.neighbours import Links, Search
+from causalgraph.estimators.matching.neighbours import (
+    Links,
+    Pool,
+    Search,
+    Space,
+    score_space,
+    sort_keys,
+    spans,
+)
 
+_SHORTLIST = 8
+_NONE = -1
 _MOST_ASSIGNED = 100_000_000  # pairs in one exact group, at 8 bytes each
 _MOST_ALIGNED = 4_000_000_000  # the same on a line, at 2 bits each
 _NUDGE = 1e-9  # settles ties at random, and so not by the order of the rows or by rounding
 _CONVEX = 1 + 1e-6  # as a power of distances: of full matchings that tie, it picks the most even
 _SEGMENT_ROWS = 200  # enough to hide Python's overhead
+
+Ranks = Callable[[], Ints]  # called only if there is a tie to settle
+
+
+def greedy_pairs(
+    space: Space, focal: Ints, pool: Pool, k: int, priority: Floats, ranks: Ranks
+) -> tuple[Ints, Ints]:
+    """Pairs of rows, where the focal rows of lowest `priority` choose first."""
+    focal = _by_rank(Pool.of(score_space(priority), focal), ranks)
+    donors = _FreeDonors(pool, ranks)
+    pairs: list[list[Ints]] = []
+    choose = _along_line if space.is_line else _by_shortlists
+    while len(pairs) < k and len(focal):
+        choices = progress(choose(space.take(focal), donors), "Matching", len(focal))
+        taken = np.fromiter(choices, int)
+        focal, taken = focal[taken != _NONE], taken[taken != _NONE]
+        pairs.append([focal, donors.rows[taken]])
+    row, donor = np.concatenate(pairs, axis=1)
+    return row, donor
+
+
+def _by_rank(pool: Pool, ranks: Ranks) -> Ints:
+    """The pool's rows, with those of each point in order of rank."""
+    if len(pool.rows) == len(pool.counts):
+        return pool.rows
+    return pool.rows[np.argsort(pool.point * len(ranks()) + ranks()[pool.rows])]
+
+
+class _FreeDonors:
+    """The donors still free: at each point, the last `counts` of its `rows`, up to `ends`."""
+
+    def __init__(self, pool: Pool, ranks: Ranks) -> None:
+        self.space, self.rows, self._ranks = pool.space, _by_rank(pool, ranks), ranks
+        self.counts = pool.counts.copy()
+        # A memoryview gives a loop plain numbers, far quicker than an array does.
+        self.spare, self.ends = self.counts.data, np.cumsum(pool.counts).data
+
+    def first_of(self, points: list[int]) -> int:
+        """Of some points that tie, the one whose next row has the lowest rank."""
+        return min(points, key=lambda p: self._ranks()[self.rows[self.ends[p] - self.spare[p]]])
+
+
+def _along_line(focal: Space, donors: _FreeDonors) -> Iterator[int]:
+    """On a line, each choice is the next free point to its left or right."""
+    points, own, size = donors.space, focal.coordinates[:, 0], len(donors.space)
+    places = sort_keys(points.group, points.coordinates[:, 0]).searchsorted(
+        sort_keys(focal.group, own)
+    )
+    lows, highs = spans(points.group, focal.group, size, len(own))
+    # A point that runs out leads on to its neighbour. Those at -1 and `size` are never taken.
+    is_spent = np.append(donors.counts == 0, [False, False])
+    numbers = np.append(np.arange(size + 1), -1)
+    lefts, rights = (numbers - is_spent).data, (numbers + is_spent).data
+    line, spare, ends = points.coordinates[:, 0].data, donors.spare, donors.ends
+    tolerance, reach, far = focal.tolerance, min(focal.caliper + focal.tolerance, 1e300), np.inf
+    for at, right, low, high in zip(own.data, places.data, lows.data, highs.data, strict=True):
+        left = right - 1
+        while (onward := lefts[left]) != left:
+            lefts[left] = left = lefts[onward]
+        while (onward := rights[right]) != right:
+            rights[right] = right = rights[onward]
+        below = at - line[left] if left >= low else far
+        above = line[right] - at if right < high else far
+        if below > reach and above > reach:
+            yield _NONE
+            continue
+        point = left if below < above else right
+        if -tolerance <= below - above <= tolerance:
+            point = donors.first_of([left, right])
+        count = spare[point]
+        spare[point] = count - 1
+        if count == 1:
+            lefts[point], rights[point] = left - (left == point), right + (right == point)
+        yield ends[point] - count
+
+
+def _by_shortlists(focal: Space, donors: _FreeDonors) -> Iterator[int]:
+    """Search for a batch of rows at once, and again when one finds all its neighbours taken."""
+    done, ahead, renewed_at, spare = 0, 4 * _SHORTLIST, 0, donors.spare
+    while done < len(focal):
+        if done >= renewed_at:  # taken points slow a search down
+            free = np.flatnonzero(donors.counts)
+            search = Search(donors.space.take(free), donors.counts[free])
+            renewed_at = done + max(len(free) // 100, 500)
+        batch, search.counts = np.arange(done, min(done + ahead, len(focal))), donors.counts[free]
+        query, local, distance = search.nearest(focal.take(batch), _SHORTLIST)
+        has_more = np.bincount(query, search.counts[local], len(batch)) >= _SHORTLIST
+        order = np.lexsort([distance, query])
+        offers = list(zip(free[local[order]].tolist(), distance[order].tolist(), strict=True))
+        ends = np.cumsum(np.bincount(query, minlength=len(batch))).tolist()
+        for start, end, is_cut in zip([0, *ends], ends, has_more.tolist(), strict=False):
+            left = [each for each in offers[start:end] if spare[each[0]]]
+            if not left and is_cut:
+                break
+            done += 1
+            if not left:
+                yield _NONE
+                continue
+            tied = [point for point, gap in left if gap <= left[0][1] + focal.tolerance]
+            point = donors.first_of(tied) if tied[1:] else tied[0]
+            yield donors.ends[point] - spare[point]
+            spare[point] -= 1
+        ahead = max(_SHORTLIST, int(1.5 * (done - batch[0])))
 
 
 def optimal_pairs(
@@ -132,7 +247,7 @@ def _assign(space: Space, focal: Ints, donors: Ints, k: int) -> Ints:
     cost = cost.repeat(k, axis=0) if k > 1 else cost
     is_allowed = np.isfinite(cost[0])
     if not is_allowed.all() or k * len(focal) > len(donors):
-        # A reward for each pair, larger for earlier sort_keys, outweighs any sum of distances.
+        # A reward for each pair, larger for earlier places, outweighs any sum of distances.
         reward = 1 + k * cost[0].max(axis=1, where=is_allowed, initial=0).sum()
         cost -= reward * np.arange(k, 0, -1)[:, None, None]
         cost[:, ~is_allowed] = 0
@@ -160,7 +275,7 @@ def _align(space: Space, focal: Ints, donors: Ints, k: int) -> Ints:
     highs = np.searchsorted(line[donors], line[focal] + reach, "right")
     best = np.zeros(len(donors) + 1, np.int64)  # the most gain so far from the first j donors
     steps = []
-    for i, (low, high) in enumerate(zip(lows.tolist(), highs.tolist(), strict=True)):
+    for i, low, high in zip(progress(range(len(focal)), "Matching"), lows, highs, strict=True):
         worth = their_nudge[low:high] - np.abs(theirs[low:high] - own[i])
         for place in range(k if high > low else 0, 0, -1):
             gain = best[low:high] + worth + (int(2 * scale) * place + own_nudge[i])
