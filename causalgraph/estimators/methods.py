@@ -93,7 +93,7 @@ def method_for(strategy: str, method: Method | str | None) -> Method:
 def analysis_for(request: Request) -> Analysis:
     """What prepares and fits a request: its method, unless a duration or the estimand wraps it."""
     if request.options.duration is not None:
-        survival = import_module("causalgraph.estimators.survival.analysis")
+        survival = import_module("causalgraph.estimators.survival")
         return survival.TimeToEvent.of(request)  # type: ignore[no-any-return]
     if place := _ANALYSES.get(request.estimand.strategy):
         return getattr(import_module(f"causalgraph.{place[0]}"), place[1])()  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ import pytest
 from scipy.optimize import brentq
 
 import causalgraph as cg
-from causalgraph.estimators.survival.incidence import risk_by, time_free
+from causalgraph.estimators.hazards import risk_by, time_free
 from causalgraph.inference.intervals import wilson
 from tests.simulations.survival import ESTIMAND, HORIZON, KEYWORDS, study
 

@@ -1,10 +1,14 @@
-"""Models of the events and of censoring, and the augmented IPCW outcomes that they give.
+"""Hazards: Aalen-Johansen curves over exact times, and models of the events and of censoring.
 
-A row whose event is seen stands for the rows like it that were censored first, and a censored row
-is given what the event models expect of it from then on. The result has the mean of the uncensored
-payoff if either the censoring model or the event models are right (Robins and Rotnitzky 1992;
-Rubin and van der Laan 2007). The augmentation is summed over a few intervals, so the work grows
-with the rows alone; event times stay exact.
+Without competing events the curve is Kaplan and Meier's. Each measure is, at least to first order,
+the mean of a `Payoff`: a number that depends on how and when a row's time free of events ends. So
+one influence function serves the risk, the restricted mean and the hazard ratio.
+
+The models give augmented IPCW outcomes. A row whose event is seen stands for the rows like it that
+were censored first, and a censored row is given what the event models expect of it from then on.
+The result has the mean of the uncensored payoff if either the censoring model or the event models
+are right (Robins and Rotnitzky 1992; Rubin and van der Laan 2007). The augmentation is summed over
+a few intervals, so the work grows with the rows alone; event times stay exact.
 """
 
 from __future__ import annotations
@@ -13,19 +17,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from causalgraph.data.block import Block, ByRow, Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.positivity import WARN_ABOVE, Support
-from causalgraph.estimators.survival.follow_up import CENSORED, COMPETING, EVENT, STATUS
-from causalgraph.estimators.survival.incidence import SLOT, Incidence, Payoff
+from causalgraph.errors import MethodError
+from causalgraph.estimators.follow_up import CENSORED, COMPETING, EVENT, SLOT, STATUS
 from causalgraph.models import Logit
 from causalgraph.models.fitted import Fitted, Logistic, Response, Summary
 from causalgraph.models.model import AnyModel, Model, fit_models
-from causalgraph.parallel import cached_property
+from causalgraph.parallel import cached_property, in_parallel
 
 ROLES = {EVENT: "event", COMPETING: "competing", CENSORED: "censoring"}
 _NAMES = {EVENT: "the event", COMPETING: "a competing event", CENSORED: "censoring"}
@@ -35,6 +39,124 @@ _PERIOD, _STRATUM = "(period)", "(arm and period)"
 _PERIODS, _INTERVALS, _MOST_ROWS_PER_ARM = 4, 10, 12_000
 _CASES_PER_PERIOD, _LEAST_CASES = 30, 10
 _LEAST_CHANCE = 0.01  # of staying uncensored, as for the chance of a treatment
+
+
+class Payoff(NamedTuple):
+    """`free` for a row with no event by the horizon, plus `of_event` for one with an event."""
+
+    of_event: Floats  # [arm, cause, slot], with the event of interest as the first cause
+    free: Floats  # [arm]
+
+    def at_exit(self, block: Block) -> Floats:
+        """Each row's payoff, if censoring is counted as a competing event."""
+        arm, cause = _arm_of(block), 1 * (block.columns[STATUS] != EVENT)
+        return self.free[arm] + self.of_event[arm, cause, block.columns[SLOT]]  # type: ignore[no-any-return]
+
+
+def risk_by(times: Floats, time: float) -> Payoff:
+    """The payoff whose mean is the risk of the event by a time."""
+    return Payoff(_of_the_event((times <= time).astype(float)), np.zeros(2))
+
+
+def time_free(times: Floats, horizon: float) -> Payoff:
+    """The payoff whose mean is the restricted mean time free of the event."""
+    return Payoff(_of_the_event(np.minimum(times - horizon, 0)), np.full(2, horizon))
+
+
+def _of_the_event(values: Floats) -> Floats:
+    return np.broadcast_to([values, np.zeros_like(values)], (2, 2, len(values)))
+
+
+@dataclass(frozen=True, eq=False)
+class Incidence:
+    """The two arms' cumulative incidence curves."""
+
+    times: Floats
+    exits: Floats  # [arm, status, slot]: shares of the arm's weight
+
+    @staticmethod
+    def of(sample: Sample, times: Floats, weights: ByRow | None = None) -> Incidence:
+        """The curves of rows with these weights; by default, their sampling weights."""
+        cells = sample.gather(
+            lambda b: (3 * b.t + b.columns[STATUS]) * len(times) + b.columns[SLOT]
+        )
+        exits = np.bincount(cells, sample.gather(weights or (lambda b: b.w)), 6 * len(times))
+        exits = exits[: 6 * len(times)].reshape(2, 3, -1)
+        return Incidence(times, exits / np.maximum(exits.sum(axis=(1, 2), keepdims=True), 1e-300))
+
+    @cached_property
+    def at_risk(self) -> Floats:
+        """By arm and slot, the share of the weight that has not left before it."""
+        return np.maximum(_from_here_on(self.exits.sum(axis=1)), 1e-300)
+
+    @cached_property
+    def hazards(self) -> Floats:
+        """By arm, cause and slot, the Nelson-Aalen increments."""
+        return self.exits[:, EVENT:] / self.at_risk[:, None]
+
+    @cached_property
+    def free(self) -> Floats:
+        """By arm and slot, the chance of no event of any kind before it."""
+        after = np.cumprod(np.maximum(1 - self.hazards.sum(axis=1), 0), axis=1)
+        return np.hstack([np.ones((2, 1)), after[:, :-1]])
+
+    @cached_property
+    def masses(self) -> Floats:
+        """By arm, cause and slot, the chance that the first event is this one."""
+        return self.hazards * self.free[:, None]
+
+    def pseudo_values(self, payoff: Payoff) -> ByRow:
+        """The mean payoff of each row's arm, plus that mean's derivative by the row's share.
+
+        Their weighted mean is the estimate itself, and the variance of that is the infinitesimal
+        jackknife's, which for a risk is Greenwood's.
+        """
+        to_come = _from_here_on((self.masses * payoff.of_event).sum(axis=1))
+        if_free = np.zeros_like(to_come)  # the mean payoff of those who outlast each slot
+        np.divide(to_come[:, 1:], self.free[:, 1:], if_free[:, :-1], where=self.free[:, 1:] > 0)
+        jump = (payoff.of_event - if_free[:, None]) * (self.free / self.at_risk)[:, None]
+        drift = (payoff.free + to_come[:, 0])[:, None] - (jump * self.hazards).sum(axis=1).cumsum(1)
+
+        def values(block: Block) -> Floats:
+            arm, status, slot = _arm_of(block), block.columns[STATUS], block.columns[SLOT]
+            return drift[arm, slot] + np.where(status == CENSORED, 0, jump[arm, status - 1, slot])  # type: ignore[no-any-return]
+
+        return values
+
+
+def cox(events: Floats, at_risk: Floats) -> Payoff:
+    """The payoff whose difference between the arms is the log hazard ratio, with Breslow's ties.
+
+    It is the coefficient plus Lin and Wei's (1989) score residuals over the information. The
+    arguments are by arm and slot.
+    """
+    if not events.any(axis=1).all():
+        raise MethodError(
+            "scale='hazard_ratio' has no meaning here: one group has no event by the horizon. Use "
+            "scale='difference'."
+        )
+    both, beta = events.sum(axis=0), 0.0
+    for _ in range(100):
+        exposed = at_risk * [[1], [np.exp(beta)]] + 1e-300
+        shares = exposed / exposed.sum(axis=0)
+        information = both @ shares.prod(axis=0)
+        step = (events[1].sum() - both @ shares[1]) / information
+        if abs(step) < 1e-11:
+            break
+        beta += np.clip(step, -0.5, 0.5)
+    jump = shares[::-1] / information
+    drift = (jump * np.outer([1, np.exp(beta)], both / exposed.sum(axis=0))).cumsum(axis=1)
+    of_event = np.stack([jump, np.zeros_like(jump)], axis=1) + (drift[:, -1:] - drift)[:, None]
+    return Payoff(of_event, np.array([0, beta]) - drift[:, -1])
+
+
+def _arm_of(block: Block) -> Ints:
+    """Each row's arm, as an index. Rows of further arms have no weight, so any will do."""
+    return np.minimum(block.t, 1)
+
+
+def _from_here_on(values: Floats) -> Floats:
+    return np.cumsum(values[:, ::-1], axis=1)[:, ::-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,11 +266,12 @@ class Hazards:
         arms = [sample.where(partial(lambda a, block: block.t == a, arm)) for arm in (0, 1)]
         block = Block.join([each.thinned(_MOST_ROWS_PER_ARM).whole("") for each in arms])
         rows, crude = sample.with_rows(block), Incidence.of(sample, times)
-        by_cause = {
-            cause: _fit_hazard(rows, crude, cause, model, score, **options)
-            for cause, model in models.items()
-            if _left_by(block, cause, crude).any()
-        }
+
+        def fit(cause: int) -> Hazard:
+            return _fit_hazard(rows, crude, cause, models[cause], score, **options)
+
+        causes = [cause for cause in models if _left_by(block, cause, crude).any()]
+        by_cause = dict(zip(causes, in_parallel(fit, causes, rows.n), strict=True))
         slots = sample.gather(lambda block: block.columns[SLOT])
         edges = _quantiles(slots[slots < len(times) - 1], _INTERVALS)
         edges[-1] = len(times) - 1
@@ -160,10 +283,8 @@ class Hazards:
 
         No row's weight for censoring exceeds `most`. The event models answer for what is cut.
         """
-        summed, masses = (
-            partial(np.add.reduceat, indices=self.edges[:-1], axis=2),
-            self.crude.masses,
-        )
+        summed = partial(np.add.reduceat, indices=self.edges[:-1], axis=2)
+        masses = self.crude.masses
         means = np.array([summed(masses * p.of_event) for p in payoffs]) / (summed(masses) + 1e-300)
         return sample.gather(partial(self._outcomes, payoffs, means, most))
 

@@ -12,7 +12,7 @@ import numpy as np
 from causalgraph.data.block import Block, ByRow, Floats, Ints, Roles
 from causalgraph.data.prepare import prepare
 from causalgraph.data.roles import Levels, about_codes, refuse_open
-from causalgraph.data.sample import Sample
+from causalgraph.data.sample import Held, Sample
 from causalgraph.data.schema import survey
 from causalgraph.data.source import Source, Subgroup, streamed_error
 from causalgraph.diagnostics.chances import in_arm
@@ -20,7 +20,7 @@ from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.estimators.method import Request
 from causalgraph.io.spellings import binary_words
 
-TIME, STATUS = "(time)", "(status)"
+TIME, STATUS, SLOT = "(time)", "(status)", "(slot)"
 CENSORED, EVENT, COMPETING = range(3)
 _MOST_LEVELS = 30
 _DAY = timedelta(days=1)
@@ -39,9 +39,8 @@ class FollowUp(Sample):
     def ranks(self, seed: int, needed_by: str) -> Ints:
         # They follow the follow-up, so that every pseudo-outcome gets the same matches and folds.
         def history(block: Block) -> Block:
-            return block.changed(
-                y=block.columns[TIME] / self.horizon + np.pi * block.columns[STATUS]
-            )
+            time, status = block.columns[TIME], block.columns[STATUS]
+            return block.changed(y=time / self.horizon + np.pi * status)
 
         return Sample.ranks(self.map(history), seed, needed_by)
 
@@ -77,7 +76,6 @@ def read_follow_up(request: Request, numbers: list[str]) -> FollowUp:
         numbers=[duration, *numbers],
     )
     codes = np.array([status[level] for level in sample.levels[outcome]])
-
     roles = Roles(estimand.treatment, outcome)
 
     def followed(block: Block) -> Block:
@@ -93,11 +91,23 @@ def read_follow_up(request: Request, numbers: list[str]) -> FollowUp:
         is_binary=True,
         levels={name: each for name, each in sample.levels.items() if name != outcome},
         centres={**sample.centres, outcome: 0.0},
-        notes=(*sample.notes, *[note] * bool(note)),
+        notes=(*sample.notes, note) if note else sample.notes,
         units={**sample.units, duration: "days"} if in_unit > 1 else sample.units,
     )
     own = {each.name: getattr(sample, each.name) for each in fields(sample)}
     return FollowUp(**own, horizon=horizon, event=event)
+
+
+def with_slots(sample: FollowUp) -> tuple[FollowUp, Floats]:
+    """The times at which rows leave the risk set, and the sample with each row's place in them.
+
+    The last slot, at infinity, holds the rows that reach the horizon free of all events.
+    """
+    block = sample.whole("A time-to-event outcome")
+    is_through = (block.columns[TIME] == sample.horizon) & (block.columns[STATUS] == CENSORED)
+    exits = np.append(np.where(is_through, np.inf, block.columns[TIME]), np.inf)
+    times, slots = np.unique(exits, return_inverse=True)
+    return replace(sample, rows=Held.of(block.with_column(SLOT, slots[:-1]))), times
 
 
 def require_follow_up(sample: Any, weights: ByRow | None = None) -> None:
@@ -204,6 +214,7 @@ def _statuses(levels: Levels, event: Any, censored: Any) -> tuple[dict[Any, int]
         return status, name, ""
     note = f"The event is {name} = {event}"
     note += "." if censored is None else f", and {censored!r} is censored."
-    note += f" Competing events: {listing(competing)}." * bool(competing)
+    if competing:
+        note += f" Competing events: {listing(competing)}."
     is_word = levels.tally.word and not is_indicator
     return status, str(event) if is_word else f"{name} = {event}", note

@@ -1,1 +1,0 @@
-"""Time-to-event outcomes, with censoring and competing events. Read `analysis.py` first."""
