@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from inspect import getattr_static
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, get_args
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats, Ints
+from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.chances import TARGETS
 from causalgraph.display.axes import CONTROL, TREATED, axes, label
+from causalgraph.display.progress import progress
 from causalgraph.display.text import Printable
-from causalgraph.errors import MethodError, listing, require_choice, suggestion
+from causalgraph.errors import MethodError, advised, listing, require_choice, suggestion
 from causalgraph.estimators.adjustment import AdjustedFit
 from causalgraph.estimators.aipw import DoublyRobust, fit_outcomes
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.method import Fit, Request
+from causalgraph.estimators.method import Fit
+from causalgraph.estimators.scores import Task
 from causalgraph.inference.intervals import two_sided
 from causalgraph.models.fitted import Fitted
+from causalgraph.parallel import in_parallel
 from causalgraph.values import Result, plain, snake_case
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+T = TypeVar("T")
 Status = Literal["passed", "failed", "inconclusive"]
+
+MOST_ROWS = 48_000  # design matrices are kept between fits up to about this size
+_LEAST_IN_ARM = 200
+_MOST_FOR_A_RARE_ARM = 400_000
+_USUAL_COVARIATES = 12  # the width for which `in_parallel` sets its threshold
 
 _HEADINGS = {"failed": "Failed", "passed": "Passed", "inconclusive": "Could not be tested"}
 CAUTION = (
@@ -84,6 +93,31 @@ class Verdict(Printable, Result):
         ax.set(xlabel=label(self.draws.label, 70), ylabel="Draws")
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
         return ax
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """A check's numbers, which become a verdict once they are judged and put in words."""
+
+    statistic: float | None = None
+    p_value: float | None = None
+    table: pd.DataFrame | None = None
+    draws: Draws | None = None
+
+    def passed(self, message: str) -> Verdict:
+        return Verdict("passed", message, **vars(self))
+
+    def failed(self, message: str, advice: str = "") -> Verdict:
+        """The verdict, with any `advice` that names code, which a report leaves out."""
+        return Verdict("failed", advised(message, advice), **vars(self))
+
+    def inconclusive(self, message: str) -> Verdict:
+        return Verdict("inconclusive", message, **vars(self))
+
+
+def untested(message: str, advice: str = "") -> Verdict:
+    """The verdict of a check that has nothing to test."""
+    return Verdict("inconclusive", advised(message, advice))
 
 
 class _NoVerdict(MethodError, KeyError):
@@ -149,7 +183,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Check:
-    """A way to try to break an effect. A subclass is a frozen dataclass of its options.
+    """A way to try to break an effect. A subclass with options is a frozen dataclass of them.
 
     >>> class Enough(cg.Check):
     ...     def run(self, effect, trial):
@@ -188,6 +222,15 @@ def offers(effect: Effect, *needs: str) -> bool:
     return all(map(has, needs))
 
 
+def require_effect(effect: object) -> None:
+    """Raise unless this came from `estimate`."""
+    if not isinstance(effect, Effect):
+        raise MethodError(
+            "The first argument must be an effect, from cg.estimate(estimand, data), not a "
+            f"{type(effect).__name__}."
+        )
+
+
 def p_beyond(gap: float, margin: float, se: float, df: float = np.inf) -> float:
     """The p-value of the hypothesis that a true gap lies within `margin` of zero.
 
@@ -201,9 +244,10 @@ def p_beyond(gap: float, margin: float, se: float, df: float = np.inf) -> float:
     return far + (near if gap > margin else 1 - near)
 
 
-MOST_ROWS = 48_000  # design matrices are kept between fits up to about this size
-_LEAST_IN_ARM = 200
-_MOST_FOR_A_RARE_ARM = 400_000
+def clearest(tests: pd.DataFrame) -> tuple[pd.Series[Any], float]:
+    """The test with the least `p_value`, and that p-value with Bonferroni's correction."""
+    test = tests.iloc[int(tests["p_value"].argmin())]
+    return test, min(1.0, float(test["p_value"] * tests["p_value"].count()))
 
 
 def in_memory(sample: Sample, most: int = MOST_ROWS) -> Sample:
@@ -217,9 +261,12 @@ def on_rows(used: int, given: int) -> str:
     return f" (on {used:,} of the {given:,} rows)" if used < given else ""
 
 
-def positions(sample: Sample) -> Ints:
-    """Where each row stands in the user's data."""
-    return sample.gather(lambda block: block.row)
+def fit_each(
+    fit: Callable[[Any], T], items: Iterable[Any], count: int, sample: Sample, label: str
+) -> list[T]:
+    """Independent fits on rows like the sample's, with a progress bar, on threads if they gain."""
+    rows = sample.n * max(1, len(sample.covariates) / _USUAL_COVARIATES)
+    return list(progress(in_parallel(fit, items, rows), label, count))
 
 
 def treated_clusters(sample: Sample) -> int:
@@ -231,31 +278,10 @@ def treated_clusters(sample: Sample) -> int:
     return count if shared else 0
 
 
-def fetch(request: Request, sample: Sample, optional: Iterable[str]) -> pd.DataFrame:
-    """The sample's rows of the study's own columns, and of the `optional` ones that exist."""
-    weights, clusters = request.options.weights, request.options.design_columns
-    named = [*request.estimand.columns, request.options.duration, weights, *clusters]
-    needed = dict.fromkeys(filter(None, named))
-    table = request.source.table(list(needed), sorted(optional), clusters)
-    return table.fetch(np.sort(positions(sample)))
-
-
-def on_frame(request: Request, frame: pd.DataFrame, **options: Any) -> Request:
-    """The request on a frame from `fetch`, with some options changed."""
-    categorical = tuple(name for name in request.options.categorical if name in frame)
-    changed = replace(request.options, categorical=categorical, by=None, **options)
-    return replace(request, source=request.source.with_rows(frame), options=changed)
-
-
 def influence_of(fit: Fit, scale: str) -> ByRow:
     """Each row's influence on a fit's effect, or on its logarithm."""
     gradient, influence = fit.contrast(scale)[1], fit.estimates.influence
     return lambda block: gradient @ influence(block)
-
-
-def spare_name(name: str, taken: Container[Any]) -> str:
-    """A name for a derived column or node that is none of the user's."""
-    return spare_name(f"{name}'", taken) if name in taken else name
 
 
 def default_estimator(effect: Any) -> DoublyRobust:
@@ -264,6 +290,11 @@ def default_estimator(effect: Any) -> DoublyRobust:
     roles = ("propensity", "outcome")
     shared = [role for role in roles if getattr(own, role, None) == getattr(default, role)]
     return replace(default, **{role: getattr(effect.fit.frozen, role) for role in shared})
+
+
+def fit_as_weighted(method: DoublyRobust, sample: Sample, task: Task) -> Any:
+    """The method's fit on another fit's rows, which are already weighted for missing outcomes."""
+    return method.fit_arms(sample, task) if sample.arms else method.fit_doses(sample, task)
 
 
 def outcome_models(fit: AdjustedFit) -> Sequence[Fitted]:

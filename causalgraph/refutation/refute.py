@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import MISSING, dataclass, fields, replace
-from typing import ClassVar
+from typing import Any
 
 from causalgraph.display.progress import progress
 from causalgraph.errors import (
     CausalGraphError,
     MethodError,
-    advised,
     listing,
     prefixed,
     require_choice,
@@ -18,20 +17,17 @@ from causalgraph.errors import (
 )
 from causalgraph.estimators.effect import Effect
 from causalgraph.refutation import checks as built_in
-from causalgraph.refutation.check import Check, Trial, Verdict, Verdicts
+from causalgraph.refutation.check import Check, Trial, Verdict, Verdicts, require_effect, untested
 from causalgraph.values import snake_case
 
 AnyCheck = Check | str | Callable[[Effect], Verdict]
 
 ERROR_RATE = 0.04  # shared by a run; what is left of 5% allows for approximate p-values
 _IMPUTATIONS = 5  # in which a failed check is tried
+_DEFAULT_DRAWS = 10  # checks judge the average of their draws, which a few settle well enough
 
 _CLASS_NAMES = {snake_case(name): name for name in dir(built_in)}
 CHECK_NAMES = tuple(_CLASS_NAMES)
-
-# These judge the average of their draws, which a few settle well enough.
-_FEW_DRAWS = ("placebo_treatment", "random_common_cause", "subset", "simulated_outcome")
-_OPTIONS = {name: {"draws": 10} for name in _FEW_DRAWS}
 
 
 def refute(
@@ -73,7 +69,7 @@ def refute(
         except CausalGraphError as error:
             if checks is not None:
                 raise
-            verdict = Verdict("inconclusive", advised("This could not be run.", f" {error}"))
+            verdict = untested("This could not be run.", f" {error}")
         if not isinstance(verdict, Verdict):
             raise MethodError(
                 f"The check {check.name} returned a {type(verdict).__name__}. Return a verdict, "
@@ -97,16 +93,17 @@ def _run(check: Check, effect: Effect, trial: Trial) -> Verdict:
     if verdict.status == "failed":
         verdicts = [verdict, *(check.run(each, trial) for each in effect.imputed[1:_IMPUTATIONS])]
         others = [each for each in verdicts if each.status != "failed"]
-        verdict = others[0] if 2 * len(others) > len(verdicts) else verdict
         place = f"Failed in {len(verdicts) - len(others)} of {len(verdicts)} imputations. In one"
-        place += " of the others" * (verdict.status != "failed")
+        if 2 * len(others) > len(verdicts):
+            verdict, place = others[0], f"{place} of the others"
     return replace(verdict, message=prefixed(f"{place}: ", verdict.message))
 
 
 def default_checks(effect: Effect) -> tuple[Check, ...]:
     """The checks that suit an effect's design."""
     names = getattr(effect, "checks", effect.method.checks)  # a design may replace the method's
-    suite = (check_class(name)(**_OPTIONS.get(name, {})) for name in names)
+    kinds: Iterable[Any] = map(check_class, names)
+    suite = (kind(draws=_DEFAULT_DRAWS) if hasattr(kind, "draws") else kind() for kind in kinds)
     return tuple(check for check in suite if check.applies(effect))
 
 
@@ -116,18 +113,9 @@ def check_class(name: str) -> type[Check]:
     return getattr(built_in, _CLASS_NAMES[name])  # type: ignore[no-any-return]
 
 
-def require_effect(effect: object) -> None:
-    """Raise unless this came from `estimate`."""
-    if not isinstance(effect, Effect):
-        raise MethodError(
-            "The first argument must be an effect, from cg.estimate(estimand, data), not a "
-            f"{type(effect).__name__}."
-        )
-
-
 @dataclass(frozen=True)
 class _Function(Check):
-    share: ClassVar[float] = 0.0  # a function sets its own threshold
+    share = 0.0  # a function sets its own threshold
 
     function: Callable[[Effect], Verdict]
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import causalgraph as cg
-from causalgraph.refutation.sensitivity.ratios import largest_gamma
+from causalgraph.refutation.sensitivity import largest_gamma
 from tests.simulations.refutation import ESTIMAND, confounded, study
 from tests.simulations.studies import estimand_for, expit
 

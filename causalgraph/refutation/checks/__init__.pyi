@@ -1,5 +1,6 @@
-from .comparisons import AlternativeAdjustment as AlternativeAdjustment
-from .comparisons import NegativeControl as NegativeControl
+from .balance import Balance as Balance
+from .balance import Overlap as Overlap
+from .balance import StepBalance as StepBalance
 from .designs import BandwidthSensitivity as BandwidthSensitivity
 from .designs import Bunching as Bunching
 from .designs import EarlierTrends as EarlierTrends
@@ -11,11 +12,10 @@ from .designs import OverIdentification as OverIdentification
 from .designs import PlaceboCutoffs as PlaceboCutoffs
 from .designs import PlaceboInTime as PlaceboInTime
 from .designs import StraightCovariates as StraightCovariates
-from .diagnostics import Balance as Balance
-from .diagnostics import Overlap as Overlap
-from .implications import Implications as Implications
+from .graph import AlternativeAdjustment as AlternativeAdjustment
+from .graph import Implications as Implications
+from .graph import NegativeControl as NegativeControl
 from .refits import PlaceboTreatment as PlaceboTreatment
 from .refits import RandomCommonCause as RandomCommonCause
+from .refits import SimulatedOutcome as SimulatedOutcome
 from .refits import Subset as Subset
-from .simulated_outcome import SimulatedOutcome as SimulatedOutcome
-from .steps import StepBalance as StepBalance

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -30,20 +29,34 @@ from causalgraph.designs.neighbours import Neighbours, neighbours_of, network_ha
 from causalgraph.designs.network import Network
 from causalgraph.designs.synthetic import FEWEST_BEFORE, SyntheticEffect
 from causalgraph.display.text import number, p_is
-from causalgraph.errors import DataError, advised, listing
+from causalgraph.errors import DataError, listing
 from causalgraph.estimators.adjustment import AdjustedEffect
-from causalgraph.estimators.effect import Effect
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
-from causalgraph.inference.intervals import Interval, quantile, two_sided, wald
+from causalgraph.inference.intervals import quantile, two_sided
 from causalgraph.models import Auto, Linear, Spline
 from causalgraph.models.fitted import Family, Response
-from causalgraph.refutation.check import Check, Trial, Verdict
+from causalgraph.refutation.check import (
+    Check,
+    Evidence,
+    Trial,
+    Verdict,
+    clearest,
+    p_beyond,
+    untested,
+)
 
 _LARGE = 0.5  # standard errors
+_PLACEBO_QUANTILES = (0.25, 0.5, 0.75)
+_FEWEST_PLACEBO_ROWS = 30
+_MULTIPLES = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
+_FEWEST_DONORS = 5  # to tell what is unusual among them
+_MOST_LEFT_OUT = 50
+_NORMAL_MAD = 0.6745
+_LEAST_ROWS = 30
+_LEAST_VARIATION = 5  # of an exposure's residuals: as if so many units had the unexpected one
 
 
-@dataclass(frozen=True)
 class FirstStage(Check):
     """Fails when the instruments barely move the treatment: a robust or effective F below 10.
 
@@ -51,8 +64,8 @@ class FirstStage(Check):
     'first_stage'
     """
 
-    share: ClassVar[float] = 0
-    takes: ClassVar[tuple[type[Effect], ...]] = (InstrumentEffect,)
+    share = 0
+    takes = (InstrumentEffect,)
 
     def run(self, effect: InstrumentEffect, trial: Trial) -> Verdict:
         strength = min(effect.first_stage_f, effect.effective_f)
@@ -60,28 +73,27 @@ class FirstStage(Check):
             f"The first stage of {effect.estimand.treatment} on "
             f"{listing(effect.estimand.instruments)} has an F of {number(strength, 3)}"
         )
+        evidence = Evidence(effect.first_stage_f)
         if strength < USABLE_F:
-            message = (
+            return evidence.failed(
                 f"{found}, below {USABLE_F}, so the instruments are weak and the estimate leans "
                 "towards the confounded one; report the interval, which allows for that, or find "
                 "a stronger instrument."
             )
-            return Verdict("failed", message, effect.first_stage_f)
-        if math.isinf(effect.ci[1] - effect.ci[0]):
-            message = (
+        if np.isinf(effect.ci[1] - effect.ci[0]):
+            return evidence.inconclusive(
                 f"{found}, but it rests on too few rows or clusters to bound the effect; use data "
                 "in which the instruments vary more widely."
             )
-            return Verdict("inconclusive", message, effect.first_stage_f)
-        allowed = ", and the interval allows for the weakness that remains" * effect.is_weak
-        message = (
+        allowed = (
+            ", and the interval allows for the weakness that remains" if effect.is_weak else ""
+        )
+        return evidence.passed(
             f"{found}, above the {USABLE_F} that marks a weak instrument{allowed}; strength does "
             "not show that an instrument is valid."
         )
-        return Verdict("passed", message, effect.first_stage_f)
 
 
-@dataclass(frozen=True)
 class OverIdentification(Check):
     """Fails when the instruments point to different effects, by Hansen's J test.
 
@@ -89,40 +101,36 @@ class OverIdentification(Check):
     'over_identification'
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (InstrumentEffect,)
+    takes = (InstrumentEffect,)
 
     def run(self, effect: InstrumentEffect, trial: Trial) -> Verdict:
         names, outcome = listing(effect.estimand.instruments), effect.estimand.outcome
         spare = len(effect.fit.moments.residual) - 1
         if not spare:
-            return Verdict(
-                "inconclusive",
+            return untested(
                 f"With one instrument there is no second to compare it with, so that {names} "
                 f"reaches {outcome} only through the treatment must be argued, not tested.",
             )
         statistic = effect.fit.moments.disagreement() if effect.se else 0.0
         p_value = effect.fit.tail(statistic, spare)
+        evidence = Evidence(statistic, p_value)
         if p_value < trial.alpha:
-            message = (
+            return evidence.failed(
                 f"The instruments ({names}) point to different effects ({p_is(p_value)}), so one "
                 f"of them reaches {outcome} by another path or they move people whose effects "
                 "differ; estimate with each alone, and reconsider the graph."
             )
-            return Verdict("failed", message, statistic, p_value)
         if effect.effective_f < USABLE_F:
-            message = (
+            return evidence.inconclusive(
                 f"The instruments ({names}) do not disagree ({p_is(p_value)}), but are too weak "
                 "for that to say much; argue for each one's validity, or find stronger ones."
             )
-            return Verdict("inconclusive", message, statistic, p_value)
-        message = (
+        return evidence.passed(
             f"The instruments ({names}) point to the same effect within chance "
             f"({p_is(p_value)}), though a flaw that they all share would not show."
         )
-        return Verdict("passed", message, statistic, p_value)
 
 
-@dataclass(frozen=True)
 class StraightCovariates(Check):
     """Fails when letting the covariates bend and interact clearly moves the estimate.
 
@@ -134,7 +142,7 @@ class StraightCovariates(Check):
     'straight_covariates'
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (InstrumentEffect,)
+    takes = (InstrumentEffect,)
 
     def applies(self, effect: Any) -> bool:
         return (
@@ -152,43 +160,32 @@ class StraightCovariates(Check):
         except DataError:
             bent = None
         if bent is None or any(support.is_lacking for support in bent.support()):
-            return Verdict(
-                "inconclusive",
+            return untested(
                 f"Once {names} may bend, the instruments have no variation of their own left, so "
                 "the estimate rests on straight lines alone; look for an instrument that has.",
             )
-        value, with_bends, without = (
-            float(bent.values[0]),
-            bent.estimates.influence,
-            straight.influence,
-        )
+        value, first, second = float(bent.values[0]), bent.estimates.influence, straight.influence
         move = value - effect.value
         gap = sandwich(
-            replace(straight, influence=lambda block: with_bends(block) - without(block)),
-            by_leverage=True,
+            replace(straight, influence=lambda b: first(b) - second(b)), by_leverage=True
         )
         se = max(gap.se[0], 1e-6 * effect.se, 1e-9 * abs(effect.value))  # more than rounding
-        p_value = wald(move, se, effect.level, gap.df[0]).p_value
+        p_value = p_beyond(move, 0, se, gap.df[0])
+        evidence = Evidence(value, p_value)
         found = (
             f"With bends and products of {names}, the estimate is {number(value)} against "
             f"{number(effect.value)} ({p_is(p_value)})"
         )
         if p_value < trial.alpha and abs(move) > _LARGE * effect.se:
-            message: str = advised(
+            return evidence.failed(
                 f"{found}, so straight lines do not hold them fixed",
                 "; use TwoStage() with its default model of the covariates.",
             )
-            return Verdict("failed", message, value, p_value)
-        message = f"{found}, so straight lines do no clear harm, though a hidden cause still could."
-        return Verdict("passed", message, value, p_value)
+        return evidence.passed(
+            f"{found}, so straight lines do no clear harm, though a hidden cause still could."
+        )
 
 
-_PLACEBO_QUANTILES = (0.25, 0.5, 0.75)
-_FEWEST_PLACEBO_ROWS = 30
-_MULTIPLES = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
-
-
-@dataclass(frozen=True)
 class Bunching(Check):
     """Fails when rows pile up on one side of the cutoff, as they do if units choose their side.
 
@@ -196,34 +193,32 @@ class Bunching(Check):
     'bunching'
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (DiscontinuityEffect,)
+    takes = (DiscontinuityEffect,)
 
     def run(self, effect: DiscontinuityEffect, trial: Trial) -> Verdict:
         running = effect.estimand.running
         try:
             z, df = density_jump(effect.sides)
         except DataError:
-            return Verdict(
-                "inconclusive",
+            return untested(
                 f"{running} has too few rows or distinct values near the cutoff to test for "
                 "bunching; argue from how it was measured that units could not choose their side.",
             )
-        if (p_value := two_sided(z, df)) < trial.alpha:
-            message = (
+        p_value = two_sided(z, df)
+        evidence = Evidence(z, p_value)
+        if p_value < trial.alpha:
+            return evidence.failed(
                 f"Rows bunch just {'above' if z > 0 else 'below'} the cutoff "
                 f"({p_is(p_value)}), so units may have chosen their side and the sides may "
                 f"differ in other ways; find out how {running} was set before trusting the "
                 "effect."
             )
-            return Verdict("failed", message, z, p_value)
-        message = (
+        return evidence.passed(
             f"The density of {running} does not jump at the cutoff beyond chance "
             f"({p_is(p_value)}), though sorting in both directions at once would not show."
         )
-        return Verdict("passed", message, z, p_value)
 
 
-@dataclass(frozen=True)
 class PlaceboCutoffs(Check):
     """Fails when the outcome also jumps where nothing changes: at the quartiles of each side.
 
@@ -231,7 +226,7 @@ class PlaceboCutoffs(Check):
     'placebo_cutoffs'
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (DiscontinuityEffect,)
+    takes = (DiscontinuityEffect,)
 
     def run(self, effect: DiscontinuityEffect, trial: Trial) -> Verdict:
         design, window, found = effect.estimand, effect.window, {}
@@ -250,35 +245,29 @@ class PlaceboCutoffs(Check):
                     ):
                         found[sign * at] = test
         if not found:
-            return Verdict(
-                "inconclusive",
+            return untested(
                 f"Neither side has enough varied rows to try a false cutoff; plot {design.outcome} "
                 f"against {design.running} and look for other jumps.",
             )
+        cutoffs = pd.Index([_shifted(design.cutoff, at) for at in sorted(found)], name="cutoff")
         table = pd.DataFrame(
-            [(each.value, each.se, each.p_value) for _, each in sorted(found.items())],
-            pd.Index([_shifted(design.cutoff, at) for at in sorted(found)], name="cutoff"),
-            ["jump", "se", "p_value"],
+            [found[at] for at in sorted(found)], cutoffs, ["jump", "se", "p_value"]
         )
-        worst = int(table["p_value"].argmin())
-        size, se, least = table.iloc[worst]
-        p_value = min(1.0, len(table) * least)
+        worst, p_value = clearest(table)
+        evidence = Evidence(worst["jump"] / worst["se"], p_value, table)
         if p_value < trial.alpha:
-            message = (
-                f"{design.outcome} also jumps by {number(size)} at {design.running} = "
-                f"{table.index[worst]}, where nothing should change ({p_is(p_value)}), so the "
+            return evidence.failed(
+                f"{design.outcome} also jumps by {number(worst['jump'])} at {design.running} = "
+                f"{worst.name}, where nothing should change ({p_is(p_value)}), so the "
                 "jump at the real cutoff may not be the treatment's; look for other rules or "
                 "sharp bends in the plot."
             )
-            return Verdict("failed", message, size / se, p_value, table)
-        message = (
+        return evidence.passed(
             f"{design.outcome} does not jump beyond chance at any of {len(table)} false cutoffs "
             f"({p_is(p_value)}), though another change at the real one would not show."
         )
-        return Verdict("passed", message, size / se, p_value, table)
 
 
-@dataclass(frozen=True)
 class BandwidthSensitivity(Check):
     """Fails when a narrower bandwidth gives another answer, which shows that this one is biased.
 
@@ -288,54 +277,39 @@ class BandwidthSensitivity(Check):
     'bandwidth_sensitivity'
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (DiscontinuityEffect,)
+    takes = (DiscontinuityEffect,)
 
     def run(self, effect: DiscontinuityEffect, trial: Trial) -> Verdict:
-        jumps = {}
+        own, rows = jump_at(effect.sides, effect.window), {}
         for multiple in _MULTIPLES:
-            window = replace(
-                effect.window,
-                bandwidth=multiple * effect.bandwidth,
-                bias_bandwidth=multiple * effect.bias_bandwidth,
-            )
+            bandwidth, for_bias = multiple * effect.bandwidth, multiple * effect.bias_bandwidth
+            window = replace(effect.window, bandwidth=bandwidth, bias_bandwidth=for_bias)
             if multiple < 1 and min(window.rows(effect.sides)) < FEWEST_ROWS:
                 continue
             with suppress(DataError):  # too few points so near
-                jumps[multiple] = jump_at(effect.sides, window)
-        own = jumps[1.0]
-        gaps = {m: _gap(jump, own, effect.gradient) for m, jump in jumps.items() if m < 1}
-        tests = {multiple: gap.p_value for multiple, gap in gaps.items() if gap}
-        table = pd.DataFrame(
-            [
-                (m * effect.bandwidth, _estimate(jump, effect), tests.get(m))
-                for m, jump in jumps.items()
-            ],
-            pd.Index(list(jumps), name="multiple"),
-            ["bandwidth", "value", "p_value"],
-            dtype=float,
-        )
-        if not tests:
-            return Verdict(
-                "inconclusive",
+                jump = own if multiple == 1 else jump_at(effect.sides, window)
+                gap = _gap(jump, own, effect.gradient) if multiple < 1 else None
+                rows[multiple] = bandwidth, _estimate(jump, effect), gap[2] if gap else np.nan
+        multiples = pd.Index(list(rows), name="multiple")
+        table = pd.DataFrame(list(rows.values()), multiples, ["bandwidth", "value", "p_value"])
+        if not table["p_value"].count():
+            return Evidence(table=table).inconclusive(
                 "Too few varied rows lie near the cutoff to try a narrower bandwidth; the effect "
-                "rests on the polynomial's shape, so try another degree.",
-                table=table,
+                "rests on the polynomial's shape, so try another degree."
             )
-        worst = min(tests, key=tests.__getitem__)
-        p_value, other = min(1.0, len(tests) * tests[worst]), _estimate(jumps[worst], effect)
+        worst, p_value = clearest(table)
+        evidence = Evidence(other := float(worst["value"]), p_value, table)
         if p_value < trial.alpha:
-            message = (
-                f"At {worst:g} times the bandwidth the effect is {number(other)}, not "
+            return evidence.failed(
+                f"At {worst.name:g} times the bandwidth the effect is {number(other)}, not "
                 f"{number(effect.value)} ({p_is(p_value)}), so the fit misses a bend near the "
                 "cutoff; give a narrower bandwidth or a higher degree."
             )
-            return Verdict("failed", message, other, p_value, table)
-        message = (
+        return evidence.passed(
             f"Narrower bandwidths agree with this one within chance ({p_is(p_value)}), and from "
-            f"{min(jumps):g} to {max(jumps):g} times it the effect runs from "
+            f"{min(rows):g} to {max(rows):g} times it the effect runs from "
             f"{number(table['value'].min())} to {number(table['value'].max())}."
         )
-        return Verdict("passed", message, other, p_value, table)
 
 
 def _estimate(jump: Jump, effect: DiscontinuityEffect) -> float:
@@ -345,15 +319,15 @@ def _estimate(jump: Jump, effect: DiscontinuityEffect) -> float:
     return outcome / treatment if treatment else np.nan
 
 
-def _gap(narrow: Jump, own: Jump, gradient: Floats) -> Interval | None:
+def _gap(narrow: Jump, own: Jump, gradient: Floats) -> tuple[float, float, float] | None:
     """The gap between two corrected jumps, which share their nearest rows."""
     influence = gradient @ own.corrected_influence
     influence[own.units.get_indexer(narrow.units)] -= gradient @ narrow.corrected_influence
     return _test(float(gradient @ (own.corrected - narrow.corrected)), influence, narrow.df)
 
 
-def _test(value: float, influence: Floats, df: float) -> Interval | None:
-    """Test a sum against 0; None if it has next to no noise to be measured by.
+def _test(value: float, influence: Floats, df: float) -> tuple[float, float, float] | None:
+    """A sum with its standard error and p-value; None if it has no noise to be measured by.
 
     A few rows next to a cutoff carry most of the variance, which fattens the far tails that a
     check relies on. Satterthwaite's degrees of freedom allow for that.
@@ -361,7 +335,7 @@ def _test(value: float, influence: Floats, df: float) -> Interval | None:
     if not (se := float(np.linalg.norm(influence))):
         return None
     carriers = 1 / float(((influence / se) ** 4).sum())
-    return wald(value, se, 0.95, min(df, carriers))
+    return value, se, p_beyond(value, 0, se, min(df, carriers))
 
 
 def _shifted(cutoff: float | datetime, by: float) -> str:
@@ -370,7 +344,6 @@ def _shifted(cutoff: float | datetime, by: float) -> str:
     return f"{cutoff + by:.{4 + int(np.log10(1 + abs(cutoff / by)))}g}"
 
 
-@dataclass(frozen=True)
 class EarlierTrends(Check):
     """The pre-trends test: a difference in differences should find no effect before treatment.
 
@@ -382,12 +355,11 @@ class EarlierTrends(Check):
     'earlier_trends'
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (DiffInDiffEffect,)
+    takes = (DiffInDiffEffect,)
 
     def run(self, effect: DiffInDiffEffect, trial: Trial) -> Verdict:
         if (pre_trend := effect.pre_trend) is None:
-            return Verdict(
-                "inconclusive",
+            return untested(
                 "Only one period comes before the treatment, so earlier trends cannot be "
                 "compared; add earlier periods if there are any.",
             )
@@ -396,32 +368,25 @@ class EarlierTrends(Check):
         simes = (each * len(each) / np.arange(1, len(each) + 1)).min()
         # The average gets half of the error rate: it is what finds a steady drift.
         pair = (simes, pre_trend.p_value)
-        p_value, gap = float(min(2 * min(pair), max(pair))), pre_trend.value
-        tested = f"joint test of {len(table)} earlier period{'s' * (len(table) > 1)}"
+        p_value = float(min(2 * min(pair), max(pair)))
+        evidence = Evidence(pre_trend.value, p_value, table)
+        tested = f"joint test of {len(table)} earlier period{'s' if len(table) > 1 else ''}"
         if p_value < trial.alpha:
-            worst = table.index[int(table["p_value"].argmin())]
-            message = (
+            worst = table["p_value"].idxmin()
+            return evidence.failed(
                 f"The treated and comparison units already moved apart before treatment ({tested}, "
                 f"{p_is(p_value)}; the clearest gap is {number(table['value'][worst])}, at "
-                f"period {worst}), so trends may not be parallel; add covariates that drive the "
-                "trends, or try synthetic difference in differences."
+                f"period {worst}), so trends may not be parallel; add covariates that drive "
+                "the trends, or try synthetic difference in differences."
             )
-            return Verdict("failed", message, gap, p_value, table)
         low, high = map(number, pre_trend.ci)
-        message = (
+        return evidence.passed(
             f"The treated and comparison units moved alike before treatment ({tested}, "
             f"{p_is(p_value)}; mean gap {low} to {high}), which supports parallel trends "
             "afterwards but cannot prove them."
         )
-        return Verdict("passed", message, gap, p_value, table)
 
 
-_FEWEST_DONORS = 5  # to tell what is unusual among them
-_MOST_LEFT_OUT = 50
-_NORMAL_MAD = 0.6745
-
-
-@dataclass(frozen=True)
 class FitBefore(Check):
     """Fails if the RMSPE before treatment, which is the statistic, is far above the placebos'.
 
@@ -429,16 +394,15 @@ class FitBefore(Check):
     'fit_before'
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (SyntheticEffect,)
+    takes = (SyntheticEffect,)
 
     def run(self, effect: SyntheticEffect, trial: Trial) -> Verdict:
         own, others = effect.misfit, effect.placebos["misfit"].to_numpy()
         if own <= effect.fit.pool.rounding:
-            message = (
+            return Evidence(own).inconclusive(
                 "The synthetic control fits exactly before treatment, as it can by chance when "
                 "donors outnumber periods, so the fit shows nothing; rely on the placebo in time."
             )
-            return Verdict("inconclusive", message, own)
         if len(effect.donors) < _FEWEST_DONORS:
             return _too_few(effect, own)
         p_value = (1 + int((others >= own).sum())) / (1 + len(others))
@@ -447,20 +411,19 @@ class FitBefore(Check):
             beyond = (np.log(own + others.mean() / 10) - logs.mean()) / max(logs.std(ddof=1), 1e-9)
             count = min(len(others), len(effect.donors))
             p_value = min(p_value, two_sided(beyond / np.sqrt(1 + 1 / count), count - 1) / 2)
+        evidence = Evidence(own, p_value)
         found = (
             f"Before treatment the synthetic control is off by {number(own)} (root mean square), "
             f"against {number(np.median(others))} for the median placebo ({p_is(p_value)})"
         )
         if p_value < trial.alpha:
-            message = advised(
+            return evidence.failed(
                 f"{found}, so the donors cannot reproduce them and the later gap is no effect",
                 "; add donors like them, or, if only their level differs, use SyntheticDiD.",
             )
-            return Verdict("failed", message, own, p_value)
-        return Verdict("passed", f"{found}, which is not unusually far.", own, p_value)
+        return evidence.passed(f"{found}, which is not unusually far.")
 
 
-@dataclass(frozen=True)
 class PlaceboInTime(Check):
     """Fails if an effect shows when the start is moved back by a third of the earlier periods.
 
@@ -470,13 +433,12 @@ class PlaceboInTime(Check):
     'placebo_in_time'
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (SyntheticEffect,)
+    takes = (SyntheticEffect,)
 
     def run(self, effect: SyntheticEffect, trial: Trial) -> Verdict:
         real = effect.fit.pool
         if real.start.min() <= FEWEST_BEFORE:
-            return Verdict(
-                "inconclusive",
+            return untested(
                 f"Moving the start back takes {FEWEST_BEFORE + 1} periods before treatment, and "
                 f"there are {real.start.min()}; add earlier periods if there are any.",
             )
@@ -486,22 +448,20 @@ class PlaceboInTime(Check):
         value, placebos = float(values[0]), values[1:]
         # A rank could seldom fall below a check's small share of the error rate, and a t test can.
         noise = max(np.hypot(placebos.std(ddof=1), placebos.mean()), pool.rounding)
-        p_value = wald(value, noise, effect.level, effect.df).p_value
+        p_value = p_beyond(value, 0, noise, effect.df)
+        evidence = Evidence(value, p_value)
         found = (
-            f"Pretending that treatment began {back} period{'s' * int(back > 1)} early gives a "
+            f"Pretending that treatment began {back} period{'s' if back > 1 else ''} early gives a "
             f"false effect of {number(value)} ({p_is(p_value)})"
         )
         if p_value < trial.alpha:
-            message = (
+            return evidence.failed(
                 f"{found}, so the synthetic control drifts off even without treatment; look for "
                 "anticipation or an earlier event, or use donors more like them."
             )
-            return Verdict("failed", message, value, p_value)
-        message = f"{found}, no more than untreated donors show by chance."
-        return Verdict("passed", message, value, p_value)
+        return evidence.passed(f"{found}, no more than untreated donors show by chance.")
 
 
-@dataclass(frozen=True)
 class LeaveOneOut(Check):
     """Fails if leaving out one donor moves the estimate by more than its own noise could.
 
@@ -512,7 +472,7 @@ class LeaveOneOut(Check):
     'leave_one_out'
     """
 
-    takes: ClassVar[tuple[type[Effect], ...]] = (SyntheticEffect,)
+    takes = (SyntheticEffect,)
 
     def run(self, effect: SyntheticEffect, trial: Trial) -> Verdict:
         if len(effect.donors) < _FEWEST_DONORS:
@@ -523,35 +483,28 @@ class LeaveOneOut(Check):
         moves = values - effect.value
         table = pd.DataFrame({"weight": used, "value": values, "move": moves})
         worst = int(np.abs(moves).argmax())
-        move = float(moves[worst])
+        evidence = Evidence(float(moves[worst]), table=table)
         # A median, since a donor with a shock of its own also inflates the standard error.
         noise = max(effect.placebos["value"].abs().median() / _NORMAL_MAD, pool.rounding)
         limit = noise * quantile(1 - trial.alpha, len(effect.donors) - 1)
-        if abs(move) > limit:
-            message = (
+        if abs(moves[worst]) > limit:
+            return evidence.failed(
                 f"Leaving out the donor {used.index[worst]} moves the estimate from "
                 f"{number(effect.value)} to {number(values[worst])}, more than the {number(limit)} "
                 "that chance allows, so the result rests on it; check that nothing else happened "
                 "to it, and report both."
             )
-            return Verdict("failed", message, move, None, table)
-        message = (
+        return evidence.passed(
             f"Leaving out any one of the {len(used)} heaviest donors keeps the estimate between "
             f"{number(values.min())} and {number(values.max())}, so it rests on no single one."
         )
-        return Verdict("passed", message, move, None, table)
 
 
 def _too_few(effect: SyntheticEffect, statistic: float | None) -> Verdict:
-    message = (
+    return Evidence(statistic).inconclusive(
         f"With {len(effect.donors)} donors there are too few placebos to tell what is unusual; "
         f"it takes {_FEWEST_DONORS}, so add untreated units if there are any."
     )
-    return Verdict("inconclusive", message, statistic)
-
-
-_LEAST_ROWS = 30
-_LEAST_VARIATION = 5  # of an exposure's residuals: as if so many units had the unexpected one
 
 
 @dataclass(frozen=True)
@@ -565,7 +518,7 @@ class Interference(Check):
     Interference(ties=<2 ties>, unit='name')
     """
 
-    needs: ClassVar[tuple[str, ...]] = ("fit.given", "fit.balancing_weights", "means")
+    needs = ("fit.given", "fit.balancing_weights", "means")
 
     ties: Any
     unit: str
@@ -588,21 +541,19 @@ class Interference(Check):
                 "the covariates leave too little variation in the neighbours' treatment, or none "
                 "in the outcome; see that the ties are complete"
             )
-        clearest = table.sort_values("p_value").iloc[0]
-        z, p = float(clearest["z"]), min(float(clearest["p_value"]) * len(table), 1.0)
+        worst, p = clearest(table)
+        evidence = Evidence(z := float(worst["z"]), p, table)
         if p < trial.alpha:
-            message: str = advised(
+            return evidence.failed(
                 f"Among like units, {network.outcome} {'rises' if z > 0 else 'falls'} with "
-                f"{clearest.name} ({p_is(p)}), so the treatment spills over or neighbours share "
+                f"{worst.name} ({p_is(p)}), so the treatment spills over or neighbours share "
                 "a hidden confounder",
                 "; use cg.Network to tell the direct effect from the spillover.",
             )
-            return Verdict("failed", message, z, p, table)
-        message = (
+        return evidence.passed(
             f"Among like units, {network.outcome} does not clearly move with the neighbours' "
             f"treatment ({p_is(p)}); a small spillover, or one along other ties, could remain."
         )
-        return Verdict("passed", message, z, p, table)
 
 
 def _at_rows(values: Floats, block: Block) -> Floats:
@@ -610,15 +561,13 @@ def _at_rows(values: Floats, block: Block) -> Floats:
 
 
 def _untested(why: str) -> Verdict:
-    return Verdict("inconclusive", f"Interference was not tested, because {why}.")
+    return untested(f"Interference was not tested, because {why}.")
 
 
 def _slopes(sample: Sample, neighbours: Neighbours) -> pd.DataFrame:
     """The outcome's slope on each measure of exposure, with the covariates partialled out."""
-    chance, expected = (
-        neighbours.chance("any"),
-        neighbours.share(neighbours.ties @ neighbours.scores),
-    )
+    chance = neighbours.chance("any")
+    expected = neighbours.share(neighbours.ties @ neighbours.scores)
     centred = {
         "having a treated neighbour": neighbours.exposed("any") - chance,
         "the share of neighbours treated": neighbours.share(neighbours.treated) - expected,
@@ -650,5 +599,5 @@ def _slopes(sample: Sample, neighbours: Neighbours) -> pd.DataFrame:
         units = neighbours.places[rows.row]
         spread = network_hac(spread, neighbours.ties, units, influence[rows.row], rows.cluster)
         if se := spread.se[0]:
-            tests[name] = (slope, se, slope / se, wald(slope, se, 0.95, spread.df[0]).p_value)
+            tests[name] = (slope, se, slope / se, two_sided(slope / se, spread.df[0]))
     return pd.DataFrame(list(tests.values()), list(tests), ["slope", "se", "z", "p_value"])

@@ -1,23 +1,32 @@
-"""The measures of sensitivity together: in numbers, in a sentence and as contours."""
+"""How strong a hidden confounder would have to be to overturn an effect.
+
+The robustness values come from a bound on omitted-variable bias. The E-value is the risk ratio that
+a confounder needs with both the treatment and the outcome (VanderWeele and Ding 2017). Gamma is how
+unequal two matched rows' odds of treatment may be. It bounds Wilcoxon's signed-rank test of the
+pairs' differences, which for a 0/1 outcome is McNemar's test (Rosenbaum 2002).
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from causalgraph.data.block import Floats, Ints
+from causalgraph.data.sample import Sample
 from causalgraph.display.axes import CONTROL, MUTED, TREATED, axes, label
 from causalgraph.display.text import Printable, number
-from causalgraph.errors import MethodError, listing, suggestion
+from causalgraph.errors import CausalGraphError, Message, MethodError, listing, suggestion
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.estimate import conclude
+from causalgraph.estimators.pooling import pooled
+from causalgraph.inference.intervals import quantile
 from causalgraph.models.basis import as_names
-from causalgraph.refutation.check import offers
-from causalgraph.refutation.refute import require_effect
-from causalgraph.refutation.sensitivity.bounds import (
+from causalgraph.refutation.bounds import (
     MULTIPLES,
     Basis,
     Bound,
@@ -25,15 +34,17 @@ from causalgraph.refutation.sensitivity.bounds import (
     holds_no_effect,
     with_collinear,
 )
-from causalgraph.refutation.sensitivity.mediator import mediator_bound
-from causalgraph.refutation.sensitivity.ratios import e_value, gamma
+from causalgraph.refutation.check import offers, require_effect
 from causalgraph.values import Result, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_LOG_RATIO_PER_DEVIATION = 0.91
+_TIMES = ("once", "twice", "three times")
 
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+
+@dataclass(frozen=True, repr=False, eq=False)
 class Sensitivity(Printable, Result):
     """How strong a hidden confounder would have to be.
 
@@ -42,12 +53,11 @@ class Sensitivity(Printable, Result):
 
     effect: Effect
     bound: Bound | None
-    e_value: float
-    e_value_interval: float
-    gamma: float | None
     benchmark: tuple[str, ...]
-    _bounds: pd.DataFrame | None
     notes: tuple[str, ...]  # what each measure says and rests on
+    e_value: float = np.nan
+    e_value_interval: float = np.nan
+    gamma: float | None = None
 
     @property
     def basis(self) -> Basis | None:
@@ -67,7 +77,7 @@ class Sensitivity(Printable, Result):
     @property
     def bounds(self) -> pd.DataFrame | None:
         """What a confounder could do, by multiple of the benchmark's strength; None without one."""
-        return None if self._bounds is None else self._bounds.copy()
+        return self.bound.table() if self.bound else None
 
     @property
     def _cause(self) -> str:
@@ -97,21 +107,16 @@ class Sensitivity(Printable, Result):
 
     def sections(self) -> list[str | pd.DataFrame]:
         parts: list[str | pd.DataFrame] = [self.sentence(), *self.notes]
-        if self.bounds is None:
+        if (bounds := self.bounds) is None:
             return parts
-        benchmark = listing(self.benchmark)
-        if len(self.bounds):
-            k, value = self.bounds.index[-1], self.bounds["value"].iloc[-1]
-            parts += [
-                f"A confounder up to {_times(k)} as strong as {benchmark} could move the "
-                f"estimate to {number(value)}:",
-                self.bounds,
-            ]
-        if len(self.bounds) < len(MULTIPLES):
-            parts.append(
-                f"None can be {_times(len(self.bounds) + 1)} as strong as {benchmark}: it would "
-                f"explain more than all of {self._cause}."
-            )
+        as_strong = [f"{times} as strong as {listing(self.benchmark)}" for times in _TIMES]
+        if count := len(bounds):
+            value = number(bounds["value"].iloc[-1])
+            worst = f"A confounder up to {as_strong[count - 1]} could move the estimate to {value}:"
+            parts += [worst, bounds]
+        if count < len(MULTIPLES):
+            why = f"it would explain more than all of {self._cause}"
+            parts.append(f"None can be {as_strong[count]}: {why}.")
         return parts
 
     def to_dict(self) -> dict[str, Any]:
@@ -147,10 +152,9 @@ class Sensitivity(Printable, Result):
             ax.plot(*zip(*(p[1:] for p in points), strict=True), "D", color=CONTROL, label=name)
         for text, *place in points:
             ax.annotate(text, (place[0], place[1]), (6, 2), textcoords="offset points")
-        estimand = self.effect.estimand
-        weights = "the weights for " * (self.basis == "riesz")
+        weights = "the weights for " if self.basis == "riesz" else ""
         ax.set_xlabel(f"Confounder's partial R² with {weights}{label(self._cause)}")
-        ax.set_ylabel(f"Confounder's partial R² with {label(estimand.outcome)}")
+        ax.set_ylabel(f"Confounder's partial R² with {label(self.effect.estimand.outcome)}")
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
         return ax
 
@@ -178,8 +182,8 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
             "test their design."
         )
     named = () if benchmark is None else as_names(benchmark, "benchmark")
-    has_bound = offers(effect, "fit.task", "means")
-    has_bound &= not offers(effect, "horizon")  # a censored outcome has no residual variance
+    # A censored outcome has no residual variance.
+    has_bound = offers(effect, "fit.task", "means") and not offers(effect, "horizon")
     if named and not (has_bound or is_mediated):
         raise MethodError(
             "This effect has only an E-value, which takes no benchmark. Leave it out."
@@ -192,12 +196,11 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
                 f"{suggestion(name, estimand.adjustment)} Name a column that was adjusted for."
             )
     if is_mediated:
-        return _of_mediators(effect, named)
+        return _of_indirect_effect(effect, named)
     sample = getattr(effect.fit, "given", effect.fit.sample)
     names = with_collinear(sample, named) if named else ()
-    bound, table = bound_of(effect, names) if has_bound else (None, None)
-    e, (largest, on_gamma) = e_value(effect, sample), gamma(effect)
-    notes = [] if bound is None else [_rests_on(bound, effect)]
+    bound = bound_of(effect, names) if has_bound else None
+    notes = [_rests_on(bound, effect)] if bound else []
     if bound and effect.imputed:
         notes.append(
             "The effect and its interval are pooled, and the remaining variances come from the "
@@ -208,28 +211,17 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
             f"The benchmark includes {listing(added)}, since beside them {listing(named)} would "
             "repeat what is already known."
         )
-    notes.append(
-        f"The E-value is {number(e.estimate, 3)} ({number(e.interval, 3)} for the interval): a "
-        "confounder would need that risk ratio with both the treatment and the outcome to explain "
-        f"the effect away. It rests on {e.basis}."
-    )
-    return Sensitivity(
-        effect=effect,
-        bound=bound,
-        e_value=e.estimate,
-        e_value_interval=e.interval,
-        gamma=largest,
-        benchmark=names,
-        _bounds=table,
-        notes=(*notes, *on_gamma),
-    )
+    e_value, for_interval, on_e_value = _e_values(effect, sample)
+    gamma, on_gamma = _gamma(effect)
+    notes += [on_e_value, *on_gamma]
+    return Sensitivity(effect, bound, names, tuple(notes), e_value, for_interval, gamma)
 
 
-def _of_mediators(effect: Any, benchmark: tuple[str, ...]) -> Sensitivity:
+def _of_indirect_effect(effect: Any, benchmark: tuple[str, ...]) -> Sensitivity:
     """The sensitivity of the indirect effect, as a difference."""
     parts = getattr(effect.fit, "whole", effect.fit).parts(effect.estimand)
     indirect = conclude(effect.request.with_options(scale="difference"), parts["indirect effect"])
-    bound, table = mediator_bound(indirect, benchmark)
+    bound = bound_of(indirect, benchmark)
     rho = np.sin(np.arctan2(abs(bound.difference), np.sqrt(bound.sigma2 * bound.nu2)))
     note = (
         f"This is about the indirect effect of {number(bound.difference)}, as a difference. The "
@@ -237,23 +229,15 @@ def _of_mediators(effect: Any, benchmark: tuple[str, ...]) -> Sensitivity:
         "confounder's bias as that of a slope. The errors of the mediator and the outcome would "
         f"need a correlation of {rho:.2f} in size (Imai, Keele and Yamamoto 2010)."
     )
-    return Sensitivity(
-        effect=indirect,
-        bound=bound,
-        e_value=np.nan,
-        e_value_interval=np.nan,
-        gamma=None,
-        benchmark=benchmark,
-        _bounds=table,
-        notes=(note,),
-    )
+    return Sensitivity(indirect, bound, benchmark, (note,))
 
 
 def _rests_on(bound: Bound, effect: Effect) -> str:
     treatment, outcome = effect.estimand.treatment, effect.estimand.outcome
     if bound.basis == "least_squares":
+        kind = "weighted least-squares" if effect.fit.sample.is_weighted else "least-squares"
         return (
-            f"This rests on the {'weighted ' * effect.fit.sample.is_weighted}least-squares "
+            f"This rests on the {kind} "
             f"regression of {outcome} on {treatment} and the adjustment set (Cinelli and Hazlett "
             f"2020), which gives an effect of {number(bound.difference)}."
         )
@@ -265,5 +249,108 @@ def _rests_on(bound: Bound, effect: Effect) -> str:
     )
 
 
-def _times(multiple: int) -> str:
-    return ("once", "twice", "three times")[multiple - 1]
+def _e_values(effect: Effect, sample: Sample) -> tuple[float, float, str]:
+    """The E-values of the estimate and of its interval's nearer end, and a note on them."""
+    is_null = holds_no_effect(effect)
+    has_risks = len(effect.fit.values) > 1 and not offers(effect, "fit.doses")
+    if sample.is_binary and has_risks and effect.scale != "ratio":
+        with suppress(MethodError):  # a risk of 0 has no ratio
+            each = effect.imputed or [effect]
+            as_ratios = [conclude(e.request.with_options(scale="ratio"), e.fit) for e in each]
+            effect = pooled(as_ratios) if effect.imputed else as_ratios[0]
+    numbers = np.array([effect.value, *effect.ci])
+    if effect.scale == "ratio":
+        logs, basis = np.log(np.maximum(numbers, 1e-300)), "the effect's own ratio of means"
+    elif effect.scale == "odds_ratio":
+        logs, basis = np.log(np.maximum(numbers, 1e-300)) / 2, "the root of the odds ratio"
+    else:
+        logs = _LOG_RATIO_PER_DEVIATION * numbers / _deviation(sample)
+        basis = "an approximate risk ratio, exp(0.91 times the effect in standard deviations)"
+    nearest = 0.0 if is_null else np.clip(0, logs[1], logs[2])
+    ratios = np.exp(np.minimum(np.abs([logs[0], nearest]), 300))
+    estimate, interval = (ratios + np.sqrt(ratios * (ratios - 1))).tolist()
+    note = (
+        f"The E-value is {number(estimate, 3)} ({number(interval, 3)} for the interval): a "
+        "confounder would need that risk ratio with both the treatment and the outcome to explain "
+        f"the effect away. It rests on {basis}."
+    )
+    return estimate, interval, note
+
+
+def _deviation(sample: Sample) -> float:
+    total, size = sample.sum(lambda block: ((block.w * block.r) @ block.y, block.w @ block.r))
+    squares = sample.sum(lambda block: (block.w * block.r) @ (block.y - total / size) ** 2)
+    return float(np.sqrt(squares / size))
+
+
+def _gamma(effect: Any) -> tuple[float | None, list[str]]:
+    """Gamma if the effect has pairs, and what there is to say of it."""
+    if "pairs" not in getattr(effect.fit, "tables", ()) or effect.request.options.duration:
+        return None, []
+    if effect.imputed:
+        return None, ["There is no gamma: each imputation has its own pairs."]
+    if effect.sample.is_clustered or effect.sample.is_weighted or effect.sample.has_gaps:
+        return None, ["There is no gamma: its test needs independent pairs of equal weight."]
+    try:
+        differences, matches = _differences(effect)
+    except CausalGraphError as error:
+        return None, [Message(f"There is no gamma. {error}", "")]
+    is_positive = effect.value >= (effect.scale != "difference")
+    value = largest_gamma(differences if is_positive else -differences, effect.level)
+    meaning = (
+        "the pairs would still show an effect if one row's odds of treatment were up to that many "
+        "times its match's"
+        if value > 1
+        else "the pairs show no clear effect even without a hidden confounder"
+    )
+    chosen = ", the closest matches that share no row" if len(differences) < matches else ""
+    return value, [
+        f"Rosenbaum's gamma is {number(value, 3)}: {meaning}. It rests on a one-sided signed-rank "
+        f"test at {100 * (1 - effect.level):.3g}% of the uncorrected differences in "
+        f"{len(differences):,} pairs{chosen}."
+    ]
+
+
+def largest_gamma(differences: Floats, level: float) -> float:
+    """The gamma at which the evidence of positive differences stops being significant.
+
+    >>> round(largest_gamma(np.array([1.0] * 80 + [-1.0] * 20), 0.95), 2)
+    2.66
+    """
+    differences = differences[differences != 0]
+    if not len(differences):
+        return 1.0
+    sizes = np.abs(differences)
+    ranks = pd.Series((sizes / sizes.max()).round(12)).rank().to_numpy()
+    share = ranks[differences > 0].sum() / ranks.sum()
+    # The least chance of a positive sign that leaves this share within reach: a Wilson limit.
+    c = quantile(abs(2 * level - 1)) ** 2 * (ranks @ ranks) / ranks.sum() ** 2
+    chance = (share + c / 2 - np.sqrt(c * share * (1 - share) + c**2 / 4)) / (1 + c)
+    return float(max(chance / max(1 - chance, 1e-15), 1))
+
+
+def _differences(effect: Any) -> tuple[Floats, int]:
+    """Treated less control in pairs that share no row, and the number of all matches."""
+    sample, fit, index = effect.sample, effect.fit, effect.sample.index
+    if index is None or not index.is_unique:  # then labels cannot tell which rows are meant
+        index = pd.RangeIndex(sample.n_given)
+        fit = effect.method.solve(replace(sample, index=index), effect.fit.task)
+    pairs, block = fit.tables["pairs"](), sample.whole("Gamma")
+    labels = index.to_flat_index()[block.row]
+    treated, control = (
+        labels.get_indexer(pd.Index(pairs[arm], tupleize_cols=False))
+        for arm in ("treated", "control")
+    )
+    ranks = sample.ranks(effect.fit.task.seed, "Gamma")
+    order = np.lexsort([ranks[control], ranks[treated], pairs["distance"].to_numpy().round(9)])
+    kept = order[_disjoint(treated[order], control[order], len(block))]
+    return block.y[treated[kept]] - block.y[control[kept]], len(pairs)
+
+
+def _disjoint(first: Ints, second: Ints, rows: int) -> list[int]:
+    used, kept = bytearray(rows), []
+    for at, (a, b) in enumerate(zip(first.tolist(), second.tolist(), strict=True)):
+        if not (used[a] or used[b]):
+            used[a] = used[b] = True
+            kept.append(at)
+    return kept

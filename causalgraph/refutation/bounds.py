@@ -23,16 +23,24 @@ from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.chances import chances, in_arm
 from causalgraph.diagnostics.positivity import least_chance
-from causalgraph.errors import DataError
+from causalgraph.errors import DataError, MethodError
 from causalgraph.estimators.aipw import DoublyRobust
+from causalgraph.estimators.iterated import Step
 from causalgraph.estimators.partialling import Nuisance, Residuals, choose_controls, partial_out
 from causalgraph.inference.covariance import sandwich, standard_error
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import quantile
-from causalgraph.models import Linear
+from causalgraph.inference.traced import Traced
+from causalgraph.models import Auto, Linear
 from causalgraph.models.basis import read_terms
 from causalgraph.models.model import Plain, is_flexible
-from causalgraph.refutation.check import at_own_treatment, default_estimator, offers, outcome_models
+from causalgraph.refutation.check import (
+    at_own_treatment,
+    default_estimator,
+    fit_as_weighted,
+    offers,
+    outcome_models,
+)
 
 Basis = Literal["least_squares", "riesz", "mediator"]
 
@@ -55,10 +63,11 @@ class Bound:
     correlation: float = 0.0  # between the estimates of that root and of the difference's size
     # For a ratio: its scale, its two means, and the axes of their bias for a unit of bias.
     ratio: tuple[str, Floats, Floats] | None = None
+    benchmark: tuple[float, float] | None = None  # its partial R² with the treatment and outcome
 
     def robustness(self) -> float:
         """The strength, with both the treatment and the outcome, that takes the effect to zero."""
-        return _strength(abs(self.difference) / np.sqrt(self.sigma2 * self.nu2))
+        return _robustness_value(abs(self.difference) / np.sqrt(self.sigma2 * self.nu2))
 
     def robustness_alpha(self) -> float:
         """The strength that takes the confidence interval to zero."""
@@ -70,7 +79,7 @@ class Bound:
             return float((size**2 - margin**2) / (1 + size**2))
         # The least k at which size - k equals its own margin, which is the root of a quadratic.
         a, b, c = 1 - noise**2, size - self.correlation * margin * noise, size**2 - margin**2
-        return _strength(c / (b + np.sqrt(max(b**2 - a * c, 0))))
+        return _robustness_value(c / (b + np.sqrt(max(b**2 - a * c, 0))))
 
     def moved(self, r2_treatment: Any, r2_outcome: Any) -> Any:
         """The effect, on its own scale, if such a confounder works towards no effect."""
@@ -86,12 +95,20 @@ class Bound:
         ratios = pair[..., 1, :] / pair[..., 0, :]
         return ratios.min(axis=-1) if self.difference > 0 else ratios.max(axis=-1)
 
-    def table(self, long: Bound, short: Bound) -> pd.DataFrame:
-        """Confounders some times as strong as the covariates that `long` has and `short` lacks.
+    def benchmarked(self, short: Bound, long: Bound | None = None) -> Bound:
+        """The bound with the strength of the covariates that `short` lacks and `long` has."""
+        long = long or self
+        shares = max(1 - short.nu2 / long.nu2, 0), max(1 - long.sigma2 / short.sigma2, 0)
+        return replace(self, benchmark=shares)
+
+    def table(self) -> pd.DataFrame | None:
+        """What confounders some times as strong as the benchmark could do; None without one.
 
         A multiple that would explain more than all of the treatment cannot exist, and has no row.
         """
-        d, y = max(1 - short.nu2 / long.nu2, 0), max(1 - long.sigma2 / short.sigma2, 0)
+        if self.benchmark is None:
+            return None
+        d, y = self.benchmark
         k = np.array([each for each in MULTIPLES if each * d < 1 - d], dtype=int)
         m = k * d**2 / ((1 - k * d) * (1 - d))
         r2_treatment = k * d / (1 - d)
@@ -101,23 +118,113 @@ class Bound:
         return pd.DataFrame(columns, pd.Index(k, name="multiple"))
 
 
-def bound_of(effect: Any, benchmark: Sequence[str]) -> tuple[Bound, pd.DataFrame | None]:
-    """The bound that is about this effect, and its table for a benchmark."""
+def bound_of(effect: Any, benchmark: Sequence[str]) -> Bound:
+    """The bound that is about this effect, with the strength of any benchmark."""
+    if effect.estimand.strategy == "mediation":
+        return _of_mediators(effect, benchmark)
+    is_partial = offers(effect, "fit.residuals")
+    is_own_regression = is_partial and _is_linear(effect.method)
+    may_regress = effect.scale == "difference" and not (is_own_regression or effect.imputed)
+    if may_regress and (bound := _of_least_squares(effect, benchmark)):
+        return bound
+    return _of_partially_linear(effect, benchmark) if is_partial else _of_aipw(effect, benchmark)
+
+
+def _of_least_squares(effect: Any, benchmark: Sequence[str]) -> Bound | None:
+    """The bound of a regression coefficient, if the effect is linear or the coefficient is near."""
+    fit, is_linear = effect.fit, _is_linear(effect.method)
+    sample, given = (fit.sample, effect.method.outcome.terms) if is_linear else (fit.given, ())
+    terms = _terms_without(given or (), [sample.treatment], sample)
+    bound = _of_residuals(fit.task, sample, _regression(sample, terms), effect.level)
+    agrees = _agrees(bound, effect)
+    is_near = agrees and abs(bound.difference - effect.value) <= _SMALL_GAP * effect.se
+    if not (bound.difference * effect.value > 0 and (is_linear or is_near)):
+        return None
+    bound = bound if agrees else _with_own_margin(bound, effect)
+    if not benchmark:
+        return bound
+    short = _regression(_without(sample, benchmark), _terms_without(terms, benchmark, sample))
+    return bound.benchmarked(_of_residuals(fit.task, sample, short))
+
+
+def _of_partially_linear(effect: Any, benchmark: Sequence[str]) -> Bound:
+    """The bound of an effect that is itself a slope between residuals."""
     fit, method = effect.fit, effect.method
-    is_partial, is_linear = offers(effect, "fit.residuals"), _is_linear(method)
-    if effect.scale == "difference" and not (is_partial and is_linear) and not effect.imputed:
-        sample, terms = (fit.sample, _given_terms(effect)) if is_linear else (fit.given, [])
-        bound = _of_residuals(fit, sample, _regression(sample, terms), effect.level)
-        agrees = (abs(bound.difference) <= bound.margin) == holds_no_effect(effect)
-        is_close = agrees and abs(bound.difference - effect.value) <= _SMALL_GAP * effect.se
-        if bound.difference * effect.value > 0 and (is_linear or is_close):
-            bound = bound if agrees else _with_own_margin(bound, effect)
-            if not benchmark:
-                return bound, None
-            fewer = _terms_without(terms, benchmark, sample)
-            short = _regression(_without(sample, benchmark), fewer)
-            return bound, bound.table(bound, _of_residuals(fit, sample, short))
-    return (_partially_linear if is_partial else _doubly_robust)(effect, benchmark)
+    bound = _of_residuals(fit.task, fit.sample, fit.residuals, effect.level)
+    if effect.imputed or not _is_linear(method):
+        bound = _with_own_margin(replace(bound, basis="riesz", difference=effect.value), effect)
+    elif not _agrees(bound, effect):
+        bound = _with_own_margin(bound, effect)
+    if not benchmark:
+        return bound
+    fewer = {
+        role: replace(model, terms=_terms_without(model.terms, benchmark, fit.sample))
+        for role, model in vars(method).items()
+        if isinstance(model, Plain) and model.terms
+    }
+    short = replace(method, **fewer).solve(_without(fit.given, benchmark), fit.task)
+    return bound.benchmarked(_of_residuals(fit.task, short.sample, short.residuals))
+
+
+def _of_aipw(effect: Any, benchmark: Sequence[str]) -> Bound:
+    """The bound from flexible nuisance models, on the rows that the effect is about."""
+    fit, method, sample = effect.fit, effect.method, effect.fit.sample
+    if isinstance(method, DoublyRobust) and all(map(is_flexible, method.models())):
+        method, robust = replace(method, trim=None), fit
+    else:
+        method, robust = (
+            DoublyRobust(),
+            fit_as_weighted(default_estimator(effect), sample, fit.task),
+        )
+    bound = _with_own_margin(_of_representer(robust, effect), effect)
+    if not benchmark:
+        return bound
+    # Both models must come from the same rows, and a curve's smoothing must not pass for strength.
+    task, long = replace(fit.task, doses=None), bound
+    if effect.request.subgroup or fit.task.doses is not None:
+        long = _of_representer(fit_as_weighted(method, sample, task))
+    short = _of_representer(fit_as_weighted(method, _without(sample, benchmark), task))
+    return bound.benchmarked(short, long)
+
+
+def _of_mediators(effect: Any, benchmark: Sequence[str]) -> Bound:
+    """The bound on an indirect effect, for a confounder of the mediators and the outcome.
+
+    That biases the mediators' slopes in the outcome model, and the indirect effect with them, by as
+    much as the treatment moves the mediators. The bound is for that sum of slopes, in treated rows.
+    """
+    fit, estimand = effect.fit.whole, effect.estimand
+    block, sample = fit.sample.whole("Sensitivity"), replace(fit.sample, is_binary=False)
+    mediators = []
+    for name in estimand.mediators:
+        values, count = block.columns[name], len(sample.levels.get(name, ()))
+        mediators += [1.0 * (values == code) for code in range(1, count)] if count else [values]
+    outcome = fit.models.outcome if isinstance(fit.models.outcome, Linear) else Auto()
+    models = replace(fit.models, propensity=Auto(), outcome=outcome, folds=None)
+    weight = block.w * (block.r > 0) * (block.t == 1 if sample.arms else 1)
+
+    def regressed(responses: Sequence[Any], covariates: Sequence[str]) -> Any:
+        step = Step.of(sample, covariates, models, is_last=True)
+        return step.regress([Traced(each) for each in responses], (0, 1))
+
+    def covariance(fits: Sequence[Any]) -> Any:
+        left = np.array([(each.response - each.at(block.t)).values for each in fits])
+        return left * weight @ left.T / weight.sum()
+
+    control, treated = fit.levels
+    moved = (e.at(treated) - e.at(control) for e in regressed(mediators, estimand.adjustment))
+    shift = np.array([np.average(each.values, weights=block.w) for each in moved])
+
+    def bound_without(columns: Sequence[str]) -> Bound:
+        held = [n for n in (*estimand.adjustment, *estimand.confounders) if n not in columns]
+        sigma2 = covariance(regressed([block.y], [*held, *estimand.mediators])).item()
+        nu2 = shift @ np.linalg.pinv(covariance(regressed(mediators, held))) @ shift
+        if min(sigma2, nu2) <= 0:
+            raise MethodError("Nothing is left of the outcome or the mediators to be confounded.")
+        return Bound("mediator", effect.value, sigma2, nu2, effect.ci[1] - effect.value)
+
+    bound = bound_without(())
+    return bound.benchmarked(bound_without(benchmark)) if benchmark else bound
 
 
 def holds_no_effect(effect: Any) -> bool:
@@ -154,9 +261,14 @@ def with_collinear(sample: Sample, benchmark: Sequence[str]) -> tuple[str, ...]:
     return (*benchmark, *(n for n in sample.covariates if n not in rest and n not in benchmark))
 
 
-def _strength(k: float) -> float:
+def _robustness_value(k: float) -> float:
     """The share r at which r / sqrt(1 - r) is k."""
     return float(2 * k / (k + np.sqrt(k**2 + 4)))
+
+
+def _agrees(bound: Bound, effect: Any) -> bool:
+    """Whether the bound's interval gives the same verdict on no effect as the effect's own."""
+    return bool(abs(bound.difference) <= bound.margin) == holds_no_effect(effect)
 
 
 def _with_own_margin(bound: Bound, effect: Any) -> Bound:
@@ -187,12 +299,6 @@ def _is_linear(method: Any) -> bool:
     return isinstance(getattr(method, "outcome", None), Linear) and method.is_textbook
 
 
-def _given_terms(effect: Any) -> list[str]:
-    """The terms that the user gave the outcome model, less those with the treatment."""
-    terms = effect.method.outcome.terms or ()
-    return _terms_without(terms, [effect.fit.sample.treatment], effect.fit.sample)
-
-
 def _terms_without(terms: Sequence[str], columns: Sequence[str], sample: Sample) -> list[str]:
     known = (*sample.covariates, sample.treatment)
     return [text for text in terms if set(columns).isdisjoint(read_terms([text], known)[0])]
@@ -217,13 +323,13 @@ def _regression(sample: Sample, terms: Sequence[str]) -> Residuals:
     return _partialled(sample, terms, columns, 2)
 
 
-def _of_residuals(fit: Any, sample: Sample, left: Residuals, level: float | None = None) -> Bound:
+def _of_residuals(task: Any, sample: Sample, left: Residuals, level: float | None = None) -> Bound:
     """The bound of the slope between residuals; with a `level`, that of its textbook interval."""
     (tt, ty), (_, yy) = left.products
     df = left.rows - left.rank - 1
     _require_residual((tt * yy - ty**2) * (df > 1), tt * left.squares[1], sample)
     slope, unexplained = ty / tt, yy - ty**2 / tt
-    step = 1.0 if fit.task.doses is None else np.diff(fit.task.doses)[0]
+    step = 1.0 if task.doses is None else np.diff(task.doses)[0]
     bound = Bound("least_squares", float(step * slope), unexplained, step**2 / tt)
     if level is None:
         return bound
@@ -239,49 +345,6 @@ def _of_residuals(fit: Any, sample: Sample, left: Residuals, level: float | None
     return replace(bound, margin=quantile(level, se_df) * abs(step) * se * np.sqrt(df / (df - 1)))
 
 
-def _partially_linear(effect: Any, benchmark: Sequence[str]) -> tuple[Bound, pd.DataFrame | None]:
-    """The bound of an effect that is itself a slope between residuals."""
-    fit, method = effect.fit, effect.method
-    bound = _of_residuals(fit, fit.sample, fit.residuals, effect.level)
-    if effect.imputed:
-        bound = _with_own_margin(replace(bound, basis="riesz", difference=effect.value), effect)
-    elif not _is_linear(method):
-        bound = _with_own_margin(replace(bound, basis="riesz"), effect)
-    elif (abs(bound.difference) <= bound.margin) != holds_no_effect(effect):
-        bound = _with_own_margin(bound, effect)
-    if not benchmark:
-        return bound, None
-    fewer = {
-        role: replace(model, terms=_terms_without(model.terms, benchmark, fit.sample))
-        for role, model in vars(method).items()
-        if isinstance(model, Plain) and model.terms
-    }
-    short = replace(method, **fewer).solve(_without(fit.given, benchmark), fit.task)
-    return bound, bound.table(bound, _of_residuals(fit, short.sample, short.residuals))
-
-
-def _doubly_robust(effect: Any, benchmark: Sequence[str]) -> tuple[Bound, pd.DataFrame | None]:
-    """The bound from flexible nuisance models, on the rows that the effect is about."""
-    fit, method = effect.fit, effect.method
-
-    def fitted(method: DoublyRobust, sample: Sample, task: Any) -> Any:
-        return (method.fit_arms if sample.arms else method.fit_doses)(sample, task)
-
-    if isinstance(method, DoublyRobust) and all(map(is_flexible, method.models())):
-        method, robust = replace(method, trim=None), fit
-    else:
-        method, robust = DoublyRobust(), fitted(default_estimator(effect), fit.sample, fit.task)
-    bound = _with_own_margin(_of_representer(robust, effect), effect)
-    if not benchmark:
-        return bound, None
-    # Both models must come from the same rows, and a curve's smoothing must not pass for strength.
-    task, long = replace(fit.task, doses=None), bound
-    if effect.request.subgroup or fit.task.doses is not None:
-        long = _of_representer(fitted(method, fit.sample, task))
-    short = _of_representer(fitted(method, _without(fit.sample, benchmark), task))
-    return bound, bound.table(long, short)
-
-
 class _Representer(NamedTuple):
     """A block's part in the second moment of a Riesz representer, before it is normalised."""
 
@@ -293,7 +356,7 @@ class _Representer(NamedTuple):
 def _of_representer(fit: Any, effect: Any = None) -> Bound:
     """σ² and ν² from an AIPW fit; with an `effect`, also their noise and its values."""
     if hasattr(fit, "residuals"):  # a heaped dose has a partially linear slope
-        bound = replace(_of_residuals(fit, fit.sample, fit.residuals), basis="riesz")
+        bound = replace(_of_residuals(fit.task, fit.sample, fit.residuals), basis="riesz")
         return replace(bound, difference=effect.value) if effect else bound
     sample, models = fit.sample, outcome_models(fit)
     signs = np.array([-1.0, 1.0] if len(fit.values) > 1 else [1.0])
