@@ -165,6 +165,15 @@ def test_a_large_sample_is_thinned_and_the_verdict_says_so():
     assert in_memory(effect.sample, 10).counts.min() > 150
 
 
+def test_threads_change_no_verdict(monkeypatch):
+    data = study(600, 0)
+    effect = cg.estimate(ESTIMAND, data.assign(z=data.z[:500]), cg.Weighting(cg.Logit()))
+    serial = cg.refute(effect)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.setattr("causalgraph.parallel.LEAST_ROWS", 0)
+    assert cg.refute(effect) == serial
+
+
 def test_a_dose_several_levels_and_a_network_are_checked():
     data, rng = study(500, 1), np.random.default_rng(0)
     levels = data.assign(t=np.where(rng.random(500) < 0.3, 2, data.t))

@@ -372,11 +372,11 @@ class EarlierTrends(Check):
         evidence = Evidence(pre_trend.value, p_value, table)
         tested = f"joint test of {len(table)} earlier period{'s' if len(table) > 1 else ''}"
         if p_value < trial.alpha:
-            worst = table["p_value"].idxmin()
+            worst, _ = clearest(table)
             return evidence.failed(
                 f"The treated and comparison units already moved apart before treatment ({tested}, "
-                f"{p_is(p_value)}; the clearest gap is {number(table['value'][worst])}, at "
-                f"period {worst}), so trends may not be parallel; add covariates that drive "
+                f"{p_is(p_value)}; the clearest gap is {number(worst['value'])}, at "
+                f"period {worst.name}), so trends may not be parallel; add covariates that drive "
                 "the trends, or try synthetic difference in differences."
             )
         low, high = map(number, pre_trend.ci)

@@ -603,7 +603,9 @@ def _on_frame(request: Request, frame: pd.DataFrame, **options: Any) -> Request:
 
 def _by_position(sample: Sample, values: Floats) -> Floats:
     """The values of the sample's rows at their places in the data, with 0 for the other rows."""
-    return np.bincount(sample.gather(lambda block: block.row), values, sample.n_given)
+    placed = np.zeros(sample.n_given)
+    placed[sample.gather(lambda block: block.row)] = values
+    return placed
 
 
 def _by_row(sample: Sample, values: Floats) -> ByRow:

@@ -14,8 +14,8 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, Floats
-from causalgraph.data.sample import Sample
+from causalgraph.data.block import Floats
+from causalgraph.data.sample import Held, Sample
 from causalgraph.display.text import number
 from causalgraph.errors import CausalGraphError, Message, MethodError, require_whole
 from causalgraph.estimators.aipw import DoublyRobust
@@ -66,16 +66,13 @@ class Refitter:
         size = 1 if effect.request.options.is_ratio else np.ptp(y) + 1e-4 * np.abs(y).max()
         self.tolerance = float(1e-8 * size) or 1e-8  # what rounding and convergence can leave
 
-    def changed(self, **fields: Any) -> Sample:
+    def changed(self, **columns: Any) -> Sample:
         """The sample with another `t` or `y`, and with its design matrices kept."""
-        start = 0
-
-        def step(block: Block) -> Block:
-            nonlocal start
+        blocks, start = [], 0
+        for block in self.sample.sum(lambda block: [block]):
             rows = slice(start, start := start + len(block))
-            return block.changed(**{name: values[rows] for name, values in fields.items()})
-
-        return self.sample.map(step)
+            blocks.append(block.changed(**{name: values[rows] for name, values in columns.items()}))
+        return replace(self.sample, rows=Held(blocks))
 
     def solve(self, sample: Sample) -> Any:
         """The method's fit on changed rows."""
