@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import io
 import json
 import os
@@ -137,6 +138,8 @@ def main() -> None:
     # Set before numpy loads: the last digits of a matrix product depend on the number of threads.
     for variable in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
         os.environ.setdefault(variable, "1")
+    # Imports make many objects that last, and Python would search them for garbage again and again.
+    gc.set_threshold(100_000)
 
 
 @main.command()
@@ -145,7 +148,7 @@ def main() -> None:
 @_strict
 def run(study: Path, out: Path, strict: bool) -> None:
     """Run a study file; write results.json, report.html, and its tables and figures."""
-    from causalgraph.study.reading import read_study
+    from causalgraph.study.file import read_study
     from causalgraph.study.running import run_and_write
 
     results = run_and_write(read_study(study), out)
@@ -161,7 +164,7 @@ def run(study: Path, out: Path, strict: bool) -> None:
 @_json
 def identify(as_json: bool, **options: Any) -> None:
     """Say whether and how the graph identifies an effect."""
-    from causalgraph.study.paths import read_estimand
+    from causalgraph.study import read_estimand
 
     estimand = read_estimand(Path(), _given(options))
     click.echo(json.dumps(estimand.to_dict(), indent=2) if as_json else estimand.explain())
@@ -224,7 +227,7 @@ def identify(as_json: bool, **options: Any) -> None:
 @_json
 def estimate(check: bool, strict: bool, as_json: bool, **options: Any) -> None:
     """Estimate one effect, without a study file."""
-    from causalgraph.study.reading import plan_study
+    from causalgraph.study.file import plan_study
     from causalgraph.study.running import run_study, to_json
 
     settings = _given(options) | {"checks": check or strict, "sensitivity": False}
@@ -242,7 +245,7 @@ def estimate(check: bool, strict: bool, as_json: bool, **options: Any) -> None:
 @click.option("-o", "--out", type=_PATH, default="study.toml", help="Default: study.toml.")
 def init(out: Path, **options: Any) -> None:
     """Write a commented study file. It never overwrites one."""
-    from causalgraph.study.template import write_template
+    from causalgraph.study.file import write_template
 
     to_decide = write_template(out, _given(options))
     click.echo("\n".join([f"Wrote {out}", *to_decide, f"Run it with: causalgraph run {out}"]))

@@ -16,15 +16,15 @@ from causalgraph.data.source import Source, open_source
 from causalgraph.errors import CausalGraphError, DataError, suggestion
 from causalgraph.estimators.comparison import adjusted_p_values
 from causalgraph.estimators.method import Options
+from causalgraph.io import File, reading
+from causalgraph.io.formats import parquet_files
 from causalgraph.refutation.refute import default_checks
 from causalgraph.reporting.findings import Finding, Origin, if_any, in_words, labels, versions
 from causalgraph.reporting.page import render
 from causalgraph.reporting.parts import as_files
 from causalgraph.reporting.saving import encoded, save
-from causalgraph.study.inputs import fingerprint
-from causalgraph.study.keys import Table, within
-from causalgraph.study.models import MODELS
-from causalgraph.study.reading import DEFAULT_CHECKS, POLICY_KEYS, Plan, Study
+from causalgraph.study import Table, among, within
+from causalgraph.study.file import DEFAULT_CHECKS, MODELS, POLICY_KEYS, Plan, Study
 from causalgraph.values import plain
 
 # Raised when a key of results.json is removed or changes its meaning; not for a new key.
@@ -52,7 +52,7 @@ class Results:
 def run_and_write(study: Study, folder: Path) -> Results:
     """Run a study, and write its results.json, its report.html, and the report's files."""
     # Hashed first, in case a file is edited during a long run. The reader names a missing one.
-    files = {role: fingerprint(f) for role, f in study.files.items() if f.location.exists()}
+    files = {role: _fingerprint(f) for role, f in study.files.items() if f.location.exists()}
     results = run_study(study)
     curve = results.dose_response
     record: Table = {
@@ -68,7 +68,7 @@ def run_and_write(study: Study, folder: Path) -> Results:
     origin = Origin(study.name, study.text, list(files.values()))
     page, parts = render(results.findings, study.title, curve, origin)
     texts = as_files(parts)
-    record["files"] = {name: _sha256(encoded(text)) for name, text in texts.items()}
+    record["files"] = {n: hashlib.sha256(encoded(text)).hexdigest() for n, text in texts.items()}
     texts |= {"results.json": to_json(record), "report.html": page}
     stale = [path for path in _written_earlier(folder) if path.name not in texts]
     save({folder / name: text for name, text in texts.items()})
@@ -115,13 +115,27 @@ def _written_earlier(folder: Path) -> list[Path]:
     try:
         hashes = dict(json.loads((folder / "results.json").read_bytes())["files"])
         found = (path for path in folder.iterdir() if path.name in hashes and path.is_file())
-        return [path for path in found if _sha256(path.read_bytes()) == hashes[path.name]]
+        return [path for path in found if _sha256(path) == hashes[path.name]]
     except (OSError, ValueError, KeyError, TypeError):
         return []
 
 
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _fingerprint(file: File) -> Table:
+    """A file's name, options and SHA-256; for a folder, the hash of its parts' names and hashes."""
+    with reading(root := file.location):
+        if root.is_dir():
+            parts = parquet_files(root)
+            lines = "".join(f"{_sha256(p)}  {p.relative_to(root).as_posix()}\n" for p in parts)
+            digest = hashlib.sha256(lines.encode()).hexdigest()
+        else:
+            digest = _sha256(root)
+    options = among(vars(file), ["encoding", "decimal", "sheet"])
+    return {"name": root.name, "sha256": digest, **options}
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _read_at_once(plans: list[Plan], source: Source) -> None:
@@ -135,16 +149,10 @@ def _read_at_once(plans: list[Plan], source: Source) -> None:
 
 def _with_holm(plans: list[Plan], findings: list[Finding]) -> list[Finding]:
     """The findings, with each p-value adjusted for the outcomes of its [[estimate]] table."""
-    families: dict[int, list[Finding]] = {}
-    for plan, finding in zip(plans, findings, strict=True):
-        families.setdefault(plan.number, []).append(finding)
-    adjusted = {
-        finding: p_value
-        for family in families.values()
-        for finding, p_value in zip(
-            family, adjusted_p_values([each.effect for each in family]), strict=False
-        )
-    }
+    adjusted: dict[Finding, float] = {}
+    for number in {plan.number for plan in plans}:
+        family = [each for plan, each in zip(plans, findings, strict=True) if plan.number == number]
+        adjusted |= zip(family, adjusted_p_values([each.effect for each in family]), strict=False)
     return [replace(each, p_adjusted=adjusted.get(each)) for each in findings]
 
 
@@ -190,8 +198,8 @@ def _sensitivity(plan: Plan, effect: cg.Effect) -> Any:
 def _with_heterogeneity(plan: Plan, finding: Finding) -> Finding:
     if (asked := plan.heterogeneity) is None:
         return finding
-    of_policy = {key: asked[key] for key in POLICY_KEYS if key in asked}
-    own = {key: asked[key] for key in asked if key not in of_policy}
+    of_policy = among(asked, POLICY_KEYS)
+    own = among(asked, asked.keys() - of_policy)
     with within("heterogeneity"):
         seeded: Table = {"seed": finding.effect.request.options.seed} | own
         found = cg.heterogeneity(finding.effect, **seeded)

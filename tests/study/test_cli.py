@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import causalgraph as cg
-from causalgraph.study.reading import read_study
+from causalgraph.study.file import read_study
 
 GRAPH = "{x0 x1} -> {t y}; t -> y"
 QUESTION = ["-t", "t", "-y", "y"]

@@ -8,9 +8,8 @@ import pytest
 import causalgraph as cg
 from causalgraph.estimators.methods import METHOD_NAMES, method_class
 from causalgraph.refutation.refute import CHECK_NAMES, check_class
-from causalgraph.study.keys import built
-from causalgraph.study.models import LEARNERS, MODEL_READERS, read_model
-from causalgraph.study.reading import read_study
+from causalgraph.study import built
+from causalgraph.study.file import LEARNERS, MODEL_READERS, read_model, read_study
 from causalgraph.values import plain
 
 
