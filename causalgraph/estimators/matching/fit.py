@@ -384,6 +384,7 @@ class Matched:
             self.sample.with_rows(block),
             covariates=(*self.ruled, name),
             centres={**self.sample.centres, name: float(odds.mean())},
+            ranges={n: size for n, size in self.sample.ranges.items() if n not in unused},
         )
         return self._fit(sample)
 
