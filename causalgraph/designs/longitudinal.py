@@ -21,6 +21,8 @@ from causalgraph.estimators.iterated import Models, Step, renumbered
 from causalgraph.estimators.method import Request
 from causalgraph.identification.plans import RULES_FAIL, Longitudinal, lagged, unlagged
 
+_NAME = "A longitudinal design"
+
 
 @dataclass(frozen=True, eq=False)
 class Visits:
@@ -60,7 +62,8 @@ class LongitudinalAnalysis:
         """The checked rows, arranged by period and unit."""
         design, options = request.estimand, replace(request.options, treated=None, control=None)
         outcome, drops = design.outcome, options.missing == "drop"
-        frame, row, periods, labels, constant = _read(request)
+        frame, row, who, periods, labels = _read(request)
+        constant = {n for n in [*design.covariates, outcome] if not changing(frame[n], who).size}
         if options.survey_strata:  # a survey samples units, and its design is that of all rows
             options = replace(options, cluster=options.cluster or design.unit)
             design_of(request.source, options.survey_strata, options.cluster)
@@ -69,22 +72,21 @@ class LongitudinalAnalysis:
             raise DataError(
                 f"The data hold one {design.period}, and the outcome needs a later one."
             )
-        baseline, first = _baseline(design, constant, len(periods)), np.empty(len(frame), int)
-        first[row[row >= 0]] = np.broadcast_to(row[0], row.shape)[row >= 0]
-        frame = frame.assign(**{name: frame[name].array.take(first) for name in baseline})
-
-        # The outcome may be blank in any row, and the other columns only after the last step.
+        baseline = _baseline(design, constant, len(periods))
+        frame = frame.assign(**{n: frame[n].array.take(row[0, who]) for n in baseline})
         source = request.source.with_rows
         plain = replace(
             options, weights=None, cluster=None, second_cluster=None, survey_strata=None
         )
+
+        # The outcome is read from all rows, since any of them may leave it blank.
         outcomes = prepare(source(frame), replace(plain, missing="weight"), None, outcome, ())
-        y, has_y = (
-            np.append(each, 0)[row] for each in outcomes.gather(lambda b: np.array([b.y, b.r]))
-        )
+        block = outcomes.whole(_NAME)
+        y, has_y = (np.append(each, 0)[row] for each in (block.y, block.r))
         is_recorded = (has_y > 0) | (row < 0)
         earlier = _earlier_outcomes(design, is_recorded[:-1], outcome in constant)
-        blank: Any = ~is_recorded[[*earlier, *[-1] * (options.missing != "weight")]].all(axis=0)
+        needed = [*earlier] if options.missing == "weight" else [*earlier, -1]
+        blank: Any = ~is_recorded[needed].all(axis=0)
         if blank.any() and not drops:
             raise DataError(
                 f"{blank.sum():,} units, such as {design.unit} = {labels[blank][0]}, lack "
@@ -92,15 +94,18 @@ class LongitudinalAnalysis:
                 "on. Pass missing='drop' to leave them out, or missing='weight' to count a blank "
                 "last outcome as dropout."
             )
+
+        # The other columns are read up to the last step, and a unit with a blank there is lost.
         wanted = row[:steps, ~blank][row[:steps, ~blank] >= 0]
         variables = [design.treatment, *design.covariates]
         long = prepare(source(frame.iloc[wanted]), plain, None, None, variables)
-        block, place = long.whole("A longitudinal design"), np.full(len(frame) + 1, -1)
+        block, place = long.whole(_NAME), np.full(len(frame) + 1, -1)
         place[wanted[block.row]] = np.arange(len(block))
         kept = np.flatnonzero(((place[row[:steps]] >= 0) == (row[:steps] >= 0)).all(axis=0))
-        units = prepare(
-            source(frame.iloc[row[0, kept]]), options, None, None, (), carried=variables[:1]
-        )
+
+        # A unit's first row gives its weight and its cluster.
+        firsts = source(frame.iloc[row[0, kept]])
+        units = prepare(firsts, options, None, None, (), carried=[design.treatment])
         kept = kept[units.gather(lambda block: block.row)]
         at, y, has_y = place[row[:steps, kept]], y[:, kept], has_y[-1, kept]
         if not has_y.any():
@@ -146,9 +151,9 @@ class LongitudinalAnalysis:
         return replace(fit, noun="units", population=population)
 
 
-def _read(request: Request) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index[Any], set[str]]:
-    """The frame, its grid with the periods and units, and the columns that no unit changes."""
-    design, options = request.estimand, request.options
+def _read(request: Request) -> tuple[pd.DataFrame, Ints, Ints, pd.Index[Any], pd.Index[Any]]:
+    """The frame, its rows by period and unit, each row's unit, and the periods and units."""
+    design, options, drops = request.estimand, request.options, request.options.missing == "drop"
     fixed = list(filter(None, [options.weights, *options.design_columns, *options.groupings]))
     names = list(dict.fromkeys([*design.columns, *fixed, *options.categorical]))
     table = request.source.table(names, identifiers=[design.unit, *options.design_columns])
@@ -156,27 +161,24 @@ def _read(request: Request) -> tuple[pd.DataFrame, Ints, pd.Index[Any], pd.Index
     for name in options.where or ():
         if name != design.period:
             whole = everyone(request.source).table([design.unit, name], identifiers=[design.unit])
-            labelled = whole.whole("A longitudinal design").dropna(subset=design.unit)
+            labelled = whole.whole(_NAME).dropna(subset=design.unit)
             codes, labels = pd.factorize(labelled[design.unit])
             require_fixed(labelled[name], codes, pd.Index(labels, name=design.unit))
-    frame, places, periods, units, _ = placed(
-        table.whole("A longitudinal design"), design.unit, design.period, options.missing == "drop"
-    )
+    frame, places, periods, units, _ = placed(table.whole(_NAME), design.unit, design.period, drops)
     if frame.empty:
         raise DataError("The data have no rows. Check the file, or the filter that made the frame.")
     row, who = _grid(places, periods, units), places % len(units)
     for name in fixed:
         require_fixed(frame[name], who, units)
-    constant = {n for n in [*design.covariates, design.outcome] if not changing(frame[n], who).size}
-    return frame, row, periods, units, constant
+    return frame, row, who, periods, units
 
 
 def _with_outcome(
     units: Sample, long: Sample, outcomes: Sample, y: Floats, has_y: Floats
 ) -> Sample:
     """The units with their last outcome, and what was learnt of the columns in all periods."""
-    name, units = outcomes.outcome, renumbered(units, "A longitudinal design")
-    block = units.whole("A longitudinal design").with_column(name, y)
+    name, units = outcomes.outcome, renumbered(units, _NAME)
+    block = units.whole(_NAME).with_column(name, y)
     return replace(
         units.with_rows(replace(block, r=has_y, roles=Roles("", name))),
         outcome=name,
