@@ -1,30 +1,46 @@
-"""The distribution of a dose, alone and given the covariates, and what it says of positivity."""
+"""The distribution of a dose: where it was observed, and its generalised propensity score.
+
+The score is the density of the dose given the covariates (Hirano and Imbens 2004). A dose is
+modelled as its mean, plus its spread times noise of any shape. The mean and the spread may both
+depend on the covariates. Positivity is judged by both distributions.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
-from causalgraph.data.block import Block, Floats, Roles
+from causalgraph.data.block import Block, ByRow, Floats, Mask
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.positivity import (
+    BINS,
     REFUSE_ABOVE,
     WARN_ABOVE,
+    Overlap,
     Support,
+    histogram,
     least_chance,
     separating_columns,
 )
 from causalgraph.display.text import number
 from causalgraph.errors import DataError, OverlapError, listing
 from causalgraph.models import Spline
-from causalgraph.models.basis import Basis, Design, Learned, rank, whitener
+from causalgraph.models.basis import Basis, Learned, features_of, rank, whitener
 from causalgraph.models.fitted import Family, Fitted, Logistic, Response, Rows
 from causalgraph.models.glm import Glm
 from causalgraph.models.model import AnyModel, fit_models
 from causalgraph.models.precision import fit_precision
 from causalgraph.parallel import cached_property
 
+_RULE = (
+    "A row is unsupported at a dose that is a hundred times rarer among rows like it than among "
+    "all rows, and for the effect of one more unit when rows like it all have the same dose."
+)
+_RARER = 100
+_FIXED = 1e-3  # a share of the dose's variance that counts as none
+_PROBED_ROWS = 5000
 _LEAST_ROWS, _GRID_SIZE, _MOST_KNOTS = 10, 21, 30
 _KNOT_COST = 3  # of chi-squared: between AIC and BIC
 _LEAST_NEAR, _LEAST_SHARED = 5, 10  # draws near a dose, and at one that gets its own mean
@@ -63,28 +79,30 @@ class Doses:
         is_dense = (shares > _HEAP_DENSITY * gaps) | (shares > _HEAP_RATIO * beside) & (gaps < 0.5)
         is_heap = is_dense & (shares >= 0.01) & (self.counts >= _LEAST_SHARED)
         self.heaps, self.heaped_share = self.distinct[is_heap], float(shares[is_heap].sum())
-        self.unheaped = self.sorted[~np.isin(self.sorted, self.heaps)]
+        self._smooth = self.distinct[~is_heap], self.counts[~is_heap]
+        self._unheaped = np.repeat(*self._smooth)
 
     @property
     def is_lumpy(self) -> bool:
         """Whether so many rows lie on heaps that no derivative at their doses can be measured."""
         return self.heaped_share > _LUMPY_SHARE
 
-    def holds(self, dose: float) -> bool:
-        """Whether the dose is a heap, or else has several rows near it and lies in no wide gap."""
-        if dose in self.heaps:
-            return True
-        doses, gap = self.unheaped, self.least_gap * 1.001 * (self.least_gap <= self.spread)
-        reach = max(self.spread * max(0.5, 60 / len(self.sorted)), gap)
-        if np.count_nonzero(abs(doses - dose) <= reach / 2) < _LEAST_NEAR:
-            return False
+    def hold(self, at: Floats) -> Mask:
+        """Whether each dose is a heap, or else has several rows near it and lies in no wide gap."""
+        doses, is_heap = self._unheaped, np.isin(at, self.heaps)
+        if not len(doses):
+            return is_heap
+        step = 1.001 * self.least_gap if self.least_gap <= self.spread else 0  # as of a count
+        reach = max(self.spread * max(0.5, 60 / len(self.sorted)), step)
+        near = doses.searchsorted(at + reach / 2, "right") - doses.searchsorted(at - reach / 2)
+        below = doses.take(doses.searchsorted(at, "right") - 1, mode="clip")
+        above = doses.take(doses.searchsorted(at), mode="clip")
         # Where doses fill a range, the smallest and the largest fall just short of its ends.
-        inner = min(20, len(self.sorted) - 1)
-        low, high = self.sorted[[0, -1]]
-        slack = np.minimum([self.sorted[inner] - low, high - self.sorted[-1 - inner]], reach / 8)
-        below = doses[doses <= dose].max(initial=doses[0])
-        above = doses[doses >= dose].min(initial=doses[-1])
-        return bool(low - slack[0] <= dose <= high + slack[1] and above - below <= reach)
+        inner, (low, high) = min(20, len(self.sorted) - 1), self.sorted[[0, -1]]
+        low -= min(self.sorted[inner] - low, reach / 8)
+        high += min(high - self.sorted[-1 - inner], reach / 8)
+        is_inside: Mask = (low <= at) & (at <= high) & (above - below <= reach)
+        return is_heap | is_inside & (near >= _LEAST_NEAR)
 
     def grid(self) -> Floats:
         """All doses if they are few, the heaps if most rows lie on them, or else an even grid."""
@@ -93,107 +111,73 @@ class Doses:
             low, high = np.quantile(self.sorted, [0.05, 0.95])
             even = np.unique(np.linspace(low, high, _GRID_SIZE))
             grid = self.heaps if len(self.heaps) > 2 and self.heaped_share > 0.5 else even
-        return np.array([dose for dose in grid if self.holds(dose)])
+        return grid[self.hold(grid)]  # type: ignore[no-any-return]
+
+    def knots(self, count: int, size: float) -> Floats:
+        """Quantiles at evenly spaced normal scores, which reach further out in a larger sample."""
+        from scipy.special import ndtr, ndtri
+
+        ordered, (distinct, rows) = self._unheaped, self._smooth
+        if len(distinct) <= (_MOST_KNOTS if (rows >= 2 * _LEAST_SHARED).all() else count):
+            return distinct  # type: ignore[no-any-return]
+        end = ndtri(np.clip(0.7 / np.sqrt(max(size, 1)), 0.002, 0.05))
+        knots = np.unique(np.quantile(ordered, ndtr(np.linspace(end, -end, count))))
+        # A spline is straight beyond its last knot, but at the crowded end of a skewed dose,
+        # curves such as the logarithm bend most.
+        gaps = np.diff(knots)
+        if len(gaps) > 1 and max(gaps[0], gaps[-1]) > _SKEWED * min(gaps[0], gaps[-1]):
+            return np.union1d(knots, ordered[0 if gaps[0] < gaps[-1] else -1])
+        return knots
 
 
-@dataclass(frozen=True, eq=False)
-class DoseSpline:
-    """A restricted cubic spline in the dose, and an indicator of each heap."""
+def dose_spline(sample: Sample, doses: Doses, outcome: Fitted) -> Basis:
+    """A restricted cubic spline in the dose, with an indicator of each heap.
 
-    basis: Basis  # of the cubic spline alone
-    name: str
-    heaps: Floats
-    is_bent: bool = False  # whether the data show the curve not to be straight
+    It is undersmoothed: it has more knots than would predict best, and more in a larger sample, so
+    that its bias stays below its standard error. It is finer still if that clearly fits the outcome
+    better. It holds the dose's square if, and only if, the data show the curve to bend.
+    """
+    name, pilot, repeats, heaps = sample.treatment, sample.pilot, doses.rows_per_draw, doses.heaps
+    size, middle = doses.draws * (1 - doses.heaped_share), np.median(doses.sorted)
+    if sample.is_binary:
+        risk = pilot.gather(lambda block: block.y[block.r > 0]).mean()
+        size *= min(2 * min(risk, 1 - risk) * repeats, 1)
+    most = min(_MOST_KNOTS, size / 15 * min(repeats, 2))
+    counts = np.minimum(1.6 * size**0.2 * 1.5 ** np.arange(4), most).round().astype(int)
+    labels = tuple(f"{name}[= {dose:g}]" for dose in heaps)
+    indicators = Learned(labels, lambda block: block.columns[name] == heaps[:, None])
+    line = replace(Basis.of([(name,)], sample), learned=(indicators,))
+    knots = (doses.knots(count, size) for count in counts)
+    bases = [line, *(replace(line, knots={name: k} if len(k) > 2 else {}) for k in knots)]
 
-    @staticmethod
-    def of(sample: Sample, doses: Doses, outcome: Fitted) -> DoseSpline:
-        """The usual spline, or a finer one if that clearly fits the outcome better."""
-        name, pilot, repeats = sample.treatment, sample.pilot, doses.rows_per_draw
-        size, middle = doses.draws * (1 - doses.heaped_share), np.median(doses.sorted)
-        if sample.is_binary:
-            risk = pilot.gather(lambda block: block.y[block.r > 0]).mean()
-            size *= min(2 * min(risk, 1 - risk) * repeats, 1)
-        most = min(_MOST_KNOTS, size / 15 * min(repeats, 2))
-        counts = np.minimum(1.6 * size**0.2 * 1.5 ** np.arange(4), most).round().astype(int)
-        line = Basis.of([(name,)], sample)
-        knots = [{name: k} if len(k := _knots(doses, count, size)) > 2 else {} for count in counts]
-        splines = [DoseSpline(replace(line, knots=k), name, doses.heaps) for k in [{}, *knots]]
+    def part(block: Block) -> tuple[Floats, tuple[tuple[Floats, Floats], ...]]:
+        """The noise's variance on the usual spline, and each basis's fit to the dose's effect."""
+        weight, held = block.w * block.r, block.with_column(name, np.full(len(block), middle))
+        effect, noise = (weight * (block.y - outcome.predict(each)) for each in (held, block))
+        designs = [basis.design(block.afresh()) for basis in bases]
+        return designs[1].gram(noise[0] ** 2), tuple(
+            (d.gram(weight), d.sums(effect)) for d in designs
+        )
 
-        def part(block: Block) -> tuple[tuple[Floats, Floats, Floats], ...]:
-            weight, held = block.w * block.r, block.with_column(name, np.full(len(block), middle))
-            left, noise = (weight * (block.y - outcome.predict(each)) for each in (held, block))
-            designs = (each.design(block.afresh()) for each in splines)
-            return tuple((d.gram(weight), d.sums(left), d.gram(noise[0] ** 2)) for d in designs)
-
-        explained, ranks, chance = [], [], []
-        for gram, score, noise in pilot.sum(part):
-            axes = whitener(gram)
-            explained.append(((score @ axes) ** 2).sum())
-            ranks.append(rank(axes))
-            chance.append(repeats * np.trace(axes.T @ noise @ axes) / ranks[-1])
-        gains = np.subtract(explained, explained[0]) / max(chance[1], 1e-9 * explained[0], 1e-300)
-        best = int(np.argmax((gains - _KNOT_COST * np.array(ranks)).round(6)))
-        if not best:
-            return splines[1]
-        # With a square, the spline's straight tails leave nothing that a corner would seem to fit.
-        basis = replace(Basis.of([(name,), (name, name)], sample), knots=knots[best - 1])
-        return DoseSpline(basis, name, doses.heaps, is_bent=True)
-
-    def added_to(self, basis: Basis) -> Basis:
-        """An outcome model's basis, with this spline in the place of any that it had."""
-        name, heaps = self.name, self.heaps
-        knots = {column: each for column, each in basis.knots.items() if column != name}
-        names = tuple(f"{name}[= {dose:g}]" for dose in heaps)
-        learned = (*basis.learned, Learned(names, lambda b: b.columns[name] == heaps[:, None]))
-        return replace(basis, knots={**knots, **self.basis.knots}, learned=learned)
-
-    def design(self, block: Block) -> Design:
-        """The design matrix of a block."""
-        return self._whole.design(block)
-
-    def at(self, doses: Floats) -> Floats:
-        """The features at some doses, one dose to a row."""
-        return self.design(Block.of({self.name: doses}, len(doses), Roles(self.name))).dense.T
-
-    @cached_property
-    def _whole(self) -> Basis:
-        return self.added_to(self.basis)
-
-
-def _knots(doses: Doses, count: int, size: float) -> Floats:
-    """Quantiles at evenly spaced normal scores, which reach further out in a larger sample."""
-    from scipy.special import ndtr, ndtri
-
-    ordered = doses.unheaped
-    distinct, rows = np.unique(ordered, return_counts=True)
-    if len(distinct) <= (_MOST_KNOTS if (rows >= 2 * _LEAST_SHARED).all() else count):
-        return distinct
-    end = ndtri(np.clip(0.7 / np.sqrt(max(size, 1)), 0.002, 0.05))
-    knots = np.unique(np.quantile(ordered, ndtr(np.linspace(end, -end, count))))
-    # A spline is straight beyond its last knot, but at the crowded end of a skewed dose, curves
-    # such as the logarithm bend most.
-    gaps = np.diff(knots)
-    if len(gaps) > 1 and max(gaps[0], gaps[-1]) > _SKEWED * min(gaps[0], gaps[-1]):
-        return np.union1d(knots, ordered[0 if gaps[0] < gaps[-1] else -1])
-    return knots
-
-
-RULE = (
-    "A row is unsupported at a dose that is a hundred times rarer among rows like it than among "
-    "all rows, and for the effect of one more unit when rows like it all have the same dose."
-)
-_RARER = 100
-_FIXED = 1e-3  # a share of the dose's variance that counts as none
-_PROBED_ROWS = 5000
-_OTHER_DATA = "Use data in which similar rows got different doses."
+    noise, moments = pilot.sum(part)
+    axes = [whitener(gram) for gram, _ in moments]
+    explained = np.array([((s @ a) ** 2).sum() for (_, s), a in zip(moments, axes, strict=True)])
+    ranks = np.array([rank(each) for each in axes])
+    chance = repeats * np.trace(axes[1].T @ noise @ axes[1]) / ranks[1]
+    gains = (explained - explained[0]) / max(chance, 1e-9 * explained[0], 1e-300)
+    if not (best := int(np.argmax((gains - _KNOT_COST * ranks).round(6)))):
+        return bases[1]
+    # With a square, the spline's straight tails leave nothing that a corner would seem to fit.
+    return bases[best].plus(features_of((name, name), sample))
 
 
 @dataclass(frozen=True, eq=False)
 class _Density:
-    """A kernel density on a grid, narrowed so that smoothing adds nothing to its variance."""
+    """A kernel density on an even grid, narrowed so that smoothing adds nothing to its variance."""
 
-    grid: Floats
-    height: Floats
+    start: float
+    step: float
+    height: Floats  # 0 at both ends
     least: float  # the height that one draw gives to its own place
 
     @staticmethod
@@ -210,10 +194,13 @@ class _Density:
         mass, edges = np.histogram(values, bins, ends, density=True, weights=weights)
         step = edges[1] - edges[0]
         height = gaussian_filter1d(mass, width / step, mode="constant")
-        return _Density(edges[1:] - step / 2, height, 0.4 / width / draws)
+        return _Density(edges[0] - step / 2, step, np.pad(height, 1), 0.4 / width / draws)
 
     def __call__(self, values: Floats) -> Floats:
-        return np.interp(values, self.grid, self.height, 0, 0)
+        # np.interp would search a grid that is known to be even, and take five times as long.
+        place = ((values - self.start) / self.step).clip(0, len(self.height) - 1)
+        below, rises = place.astype(np.intp), np.diff(self.height, append=0)
+        return self.height.take(below) + (place - below) * rises.take(below)  # type: ignore[no-any-return]
 
 
 class DoseSupport(Support):
@@ -257,8 +244,8 @@ class DoseScore:
 
     def density(self, block: Block, doses: Floats) -> Floats:
         """Each row's density at each dose."""
-        scale = np.sqrt(self.precision.predict(block))
-        return scale * self.noise((doses[:, None] - self.mean.predict(block)) * scale)
+        scale, mean = np.sqrt(self.precision.predict(block)[0]), self.mean.predict(block)[0]
+        return np.array([scale * self.noise((dose - mean) * scale) for dose in doses])
 
     def weight(self, block: Block) -> Floats:
         """The stabilised weight, which makes the rows at each dose look like everyone."""
@@ -293,7 +280,7 @@ class Positivity:
 
     def supported(self, at: Floats) -> Floats:
         """Those of the doses that would not be refused."""
-        at = np.array([dose for dose in at if self.doses.holds(dose)])
+        at = at[self.doses.hold(at)]
         return at[self.unsupported(at) <= REFUSE_ABOVE] if len(at) else at
 
     def support(self, at: Floats | None) -> Support:
@@ -301,10 +288,10 @@ class Positivity:
         name = self.sample.treatment
         if self._deciders:
             return _decided(self.sample, self._deciders)
-        if at is not None and (outside := [f"{a:g}" for a in at if not self.doses.holds(a)]):
+        if at is not None and (outside := [f"{dose:g}" for dose in at[~self.doses.hold(at)]]):
             low, high = map(number, self.doses.sorted[[0, -1]])
             finding = f"too few rows have {name} near {listing(outside)}"
-            return DoseSupport(1, finding, f"The doses run from {low} to {high}.", self.way_out())
+            return DoseSupport(1, finding, f"The doses run from {low} to {high}.", self._way_out())
         shares = self.unsupported(at)
         if (share := float(shares.max())) <= WARN_ABOVE:
             return Support(share)
@@ -314,13 +301,51 @@ class Positivity:
             way_out = "Use PartiallyLinear(), which is about the rows whose dose could vary."
             return DoseSupport(share, finding, cause, way_out)
         thin = at[shares > (REFUSE_ABOVE if share > REFUSE_ABOVE else WARN_ABOVE)]
-        finding = (
-            f"{'up to ' * (len(thin) > 1)}{share:.1%} of the rows have almost no counterpart with "
-            f"{name} near {listing((f'{dose:.4g}' for dose in thin), 4)}"
-        )
-        return DoseSupport(share, finding, cause, self.way_out() if share > REFUSE_ABOVE else "")
+        shown = f"up to {share:.1%}" if len(thin) > 1 else f"{share:.1%}"
+        near = listing((f"{dose:.4g}" for dose in thin), 4)
+        finding = f"{shown} of the rows have almost no counterpart with {name} near {near}"
+        return DoseSupport(share, finding, cause, self._way_out() if share > REFUSE_ABOVE else "")
 
-    def way_out(self) -> str:
+    def grid(self) -> tuple[Floats, tuple[str, ...]]:
+        """The default doses of a curve, and a note if some are left out for lack of support."""
+        grid = self.doses.grid()
+        if len(kept := self.supported(grid)) < 2:
+            if len(grid) and (support := self.support(grid)).is_lacking:
+                raise support.refusal()
+            finding = f"no two values of {self.sample.treatment!r} have enough rows near them"
+            raise DoseSupport(1, finding, "", self._way_out()).refusal()
+        cut = len(grid) - len(kept)
+        note = f"{cut} doses are left out: too many rows have almost no counterpart near them."
+        return kept, (note,) if cut else ()
+
+    def overlap(self, at: Floats | None, weights: ByRow) -> Overlap:
+        """Each estimate's support, and the doses expected of rows that got low and high ones."""
+        sample, name, mean = self.sample, self.sample.treatment, self.score.mean
+
+        def sums(block: Block) -> tuple[Floats, Floats]:
+            own = abs(weights(block)) if at is None else weights(block)  # a slope's add up to 0
+            return own.sum(axis=1), np.vecdot(own, own)
+
+        (total, squares), shares = sample.sum(sums), self.unsupported(at)
+        index = pd.Index(["one more unit"] if at is None else at, name=name)
+        doses, expected, w = sample.pilot.gather(
+            lambda block: np.array([block.t, mean.predict(block)[0], block.w])
+        )
+        low, span, middle = doses.min(), np.ptp(doses), doses.mean()
+        halves = {f"{name} up to {middle:.4g}": doses <= middle, "a higher dose": doses > middle}
+        bins = {
+            label: histogram(expected[rows], w[rows] / w[rows].sum(), low, span)
+            for label, rows in halves.items()
+        }
+        edges = pd.Index(low + span * np.arange(BINS) / BINS, name=f"Expected {name}")
+        return Overlap(
+            pd.DataFrame({"effective_size": total**2 / squares, "unsupported": shares}, index),
+            float(shares.max()),
+            pd.DataFrame(bins, edges),
+            f"unsupported is a share of all rows. {_RULE}",
+        )
+
+    def _way_out(self) -> str:
         """What to ask for in place of doses that were refused. Each is tried as it is printed."""
         grid = self.doses.grid()
         for digits in (3, 6, 17):
@@ -361,7 +386,7 @@ class Positivity:
 
 def _decided(sample: Sample, columns: list[str]) -> Support:
     finding = f"the dose {sample.treatment!r} is all but decided by {listing(columns)}"
-    return DoseSupport(1, finding, "", _OTHER_DATA)
+    return DoseSupport(1, finding, "", "Use data in which similar rows got different doses.")
 
 
 def _predictors(sample: Sample) -> list[str]:
