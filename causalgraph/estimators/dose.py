@@ -33,7 +33,7 @@ from causalgraph.inference.estimates import Estimates, FirstStage, Parts, stacke
 from causalgraph.inference.intervals import Interval
 from causalgraph.models import Auto, Linear
 from causalgraph.models.basis import Basis, Design, Learned, factors_of, whitener
-from causalgraph.models.fitted import Family, Fitted, Logistic, Response, Rows
+from causalgraph.models.fitted import Family, Fitted, Given, Logistic, Response, Rows
 from causalgraph.models.glm import Glm
 from causalgraph.models.learners import cross_fit, is_learner
 from causalgraph.models.model import (
@@ -261,7 +261,7 @@ def _averaged(
         has_hc2=True,
         nuisance={"propensity": [score.mean] if is_robust else [], "outcome": [outcome]},
         positivity=positivity,
-        predicted=predicted,
+        predicted=Given(predicted),
         through_covariates=lambda b: (predicted(b) - means[:, None]) * (member(b) / size),
         weights=correction.weights,
         unadjusted=lambda: regression(plain_weight, lambda block: block.t - lowest).weights,
@@ -376,7 +376,7 @@ class DoseFit(AdjustedFit):
 
     modelled: Sample  # the rows that the models were fitted on: more than those of a subgroup
     positivity: Positivity
-    predicted: ByRow  # each row's outcome at those doses, or its derivative
+    predicted: Fitted  # each row's outcome at those doses, or its derivative
     through_covariates: ByRow  # its influence through those: no first stage needs this slow part
     weights: ByRow  # of each row's residual in each estimate's correction
     unadjusted: Callable[[], ByRow]  # works out the same for a regression on the dose alone
@@ -456,7 +456,7 @@ def _steep_ends(fit: DoseFit, se: float) -> Iterator[Caveat]:
     for end, rows in {"lowest": doses <= low, "highest": doses >= high}.items():
         if rows.all() or np.ptp(doses[rows]) >= doses.std() / 4:
             continue
-        slopes, share = pilot.gather(fit.predicted)[0], weights @ rows / weights.sum()
+        slopes, share = pilot.gather(fit.predicted.predict)[0], weights @ rows / weights.sum()
         own = np.average(slopes[rows], weights=weights[rows])
         if abs(own) > max(_STEEP * abs(slopes[~rows]).mean(), 2 * se / share):
             text = advised(

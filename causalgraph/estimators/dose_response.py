@@ -200,15 +200,12 @@ def _pooled(request: Request, curves: list[DoseResponse]) -> DoseResponse:
 
 
 def _curve(request: Request, chosen: AdjustingMethod, named: list[Any] | None) -> DoseResponse:
-    options = request.options
-    sample = _rows(request, chosen, named)
+    """The result on data whose blanks need no imputing."""
+    options, sample = request.options, _rows(request, chosen, named)
     task = Task(TARGETS["ate"], options.seed)
-    notes: list[str] = []
     if sample.arms:
-        sample, task = (
-            _levels_first(sample, named),
-            replace(task, arms=max(len(set(named or sample.arms)), 2)),
-        )
+        sample = _levels_first(sample, named or [])
+        task = replace(task, arms=max(len(set(named or sample.arms)), 2))
     else:
         chosen.require_doses(request)
         task = replace(task, doses=pd.unique(as_doses(named or [], sample.treatment)))
@@ -222,14 +219,16 @@ def _curve(request: Request, chosen: AdjustingMethod, named: list[Any] | None) -
             f"Not everyone could have got each level of {sample.treatment!r}. Name those that all "
             f"could in at=, or compare two levels with cg.estimate. {error}"
         ) from None
+    notes: tuple[str, ...] = ()
     if not sample.arms and named is None:  # a curve's ends are nearly always thin, and unasked for
-        notes, caveats = list(caveats), ()
+        notes, caveats = caveats, ()
     covariance = fit.covariance_of(fit.estimates)
+    table = _means_table(fit, covariance, options.level)  # of two levels, if only one was named
     return DoseResponse(
         request=request,
         fit=fit,
         covariance=covariance,
-        _table=_table(fit, covariance, options.level).iloc[: named and len(set(named))],
+        _table=table.head(len(set(named))) if named else table,
         n=fit.n,
         n_dropped=fit.n_dropped + not_eligible(request),
         population=fit.population,
@@ -249,28 +248,28 @@ def _named(at: Any) -> list[Any] | None:
 
 
 def _rows(request: Request, method: AdjustingMethod, named: list[Any] | None) -> Sample:
-    """A few numbers are levels, unless all are asked for and some are rare, as a count's are."""
+    """The sample. A few numbers are levels, unless all are asked for and some are rare."""
     sample = method.prepare(request, every_level=True)
     if named is not None or len(sample.arms) <= 2 or sample.counts.min() >= _RARE * sample.n:
         return sample
     are_numbers = all(isinstance(arm, Real) for arm in sample.arms)
     if are_numbers and sample.treatment not in request.options.categorical:
-        options = replace(request.options, amounts=(*request.options.amounts, sample.treatment))
-        return method.prepare(replace(request, options=options))
+        amounts = (*request.options.amounts, sample.treatment)  # a count, which is a dose
+        return method.prepare(request.with_options(amounts=amounts))
     return sample
 
 
-def _levels_first(sample: Sample, named: list[Any] | None) -> Sample:
+def _levels_first(sample: Sample, named: list[Any]) -> Sample:
     """The sample with the named levels as its first arms, so that only they need positivity."""
     arms = list(sample.arms)
-    for level in named or ():
+    for level in named:
         if np.ndim(level) or level not in arms:
             is_numbered = isinstance(level, Real) and all(isinstance(arm, Real) for arm in arms)
             raise (OverlapError if is_numbered else DataError)(
                 f"No row has {sample.treatment} = {level!r}.{suggestion(level, arms)} Its levels "
                 f"are {listing(map(repr, arms), 30)}; name some of those."
             )
-    order = list(dict.fromkeys(map(arms.index, [*(named or ()), *arms])))
+    order = list(dict.fromkeys(map(arms.index, [*named, *arms])))
     codes = np.argsort(order)
     sample = sample.map(lambda block: block.changed(t=codes[block.t]))
     return replace(sample, arms=tuple(arms[place] for place in order))
@@ -294,7 +293,7 @@ def _gaps(fit: AdjustedFit, terms: list[str] | None) -> dict[str, pd.DataFrame]:
     return standardised_gaps(fit.sample, by_arm(lambda b: b.w), weights and by_arm(weights), terms)
 
 
-def _table(fit: AdjustedFit, covariance: Covariance, level: float) -> pd.DataFrame:
+def _means_table(fit: AdjustedFit, covariance: Covariance, level: float) -> pd.DataFrame:
     values, errors = fit.values, covariance.se
     reach = np.array([quantile(level, df) for df in covariance.df])
     low, high = values - reach * errors, values + reach * errors

@@ -111,7 +111,7 @@ class Doses:
             low, high = np.quantile(self.sorted, [0.05, 0.95])
             even = np.unique(np.linspace(low, high, _GRID_SIZE))
             grid = self.heaps if len(self.heaps) > 2 and self.heaped_share > 0.5 else even
-        return grid[self.hold(grid)]  # type: ignore[no-any-return]
+        return grid[self.hold(grid)]
 
     def knots(self, count: int, size: float) -> Floats:
         """Quantiles at evenly spaced normal scores, which reach further out in a larger sample."""
