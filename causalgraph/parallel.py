@@ -93,14 +93,15 @@ def _one_blas_thread() -> Iterator[None]:
         yield
         return
     try:
-        with _libraries().limit(limits=1, user_api="blas"):
+        with _libraries(len(sys.modules)).limit(limits=1, user_api="blas"):
             yield
     finally:
         _sharing_blas.release()
 
 
-@functools.cache
-def _libraries() -> Any:
+@functools.lru_cache(1)
+def _libraries(modules: int) -> Any:
+    """The loaded libraries, which are looked for again only when more `modules` are imported."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()

@@ -1,11 +1,15 @@
 """Long work shows a bar on a terminal, and nowhere else."""
 
 import io
+import re
+import time
 
 import pytest
 import tqdm.std
 
+import causalgraph as cg
 from causalgraph.display.progress import progress
+from tests.simulations.studies import standard
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
@@ -17,3 +21,20 @@ def test_a_bar_is_only_for_a_terminal(monkeypatch, is_terminal):
     monkeypatch.setattr(tqdm.std.tqdm, "monitor_interval", 0)
     assert list(progress(range(5), "Working")) == [0, 1, 2, 3, 4]
     assert ("Working" in screen.getvalue()) == is_terminal
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_estimate_says_how_far_it_is(monkeypatch, is_terminal):
+    class Slow(cg.Weighting):
+        def fit_arms(self, sample, task):
+            fit, end = super().fit_arms(sample, task), time.monotonic() + 5 * is_terminal
+            while "passes" not in screen.getvalue() and time.monotonic() < end:
+                time.sleep(0.01)
+            return fit
+
+    screen = io.StringIO()
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr("sys.stderr", screen)
+    monkeypatch.setattr("causalgraph.display.progress.DELAY", 0.001)
+    cg.estimate(*standard(500), Slow())
+    assert bool(re.search(r"Estimating: \d+ s, \d+ passes", screen.getvalue())) == is_terminal

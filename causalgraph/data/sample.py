@@ -24,6 +24,7 @@ from causalgraph.data.block import (
 )
 from causalgraph.data.source import Table, streamed_error
 from causalgraph.data.strata import SamplingDesign
+from causalgraph.display.progress import count_pass
 from causalgraph.errors import DataError
 from causalgraph.parallel import cached_property, in_parallel
 
@@ -123,6 +124,7 @@ class Sample:
 
     def sum(self, part: Callable[[Block], T]) -> T:
         """Add up `part(block)` over all blocks, as `sums.total` does."""
+        count_pass()
         result = self.rows.sum(part)
         if result is None:
             raise DataError("No rows are left to estimate from. Loosen the restrictions on them.")

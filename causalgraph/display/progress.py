@@ -1,20 +1,67 @@
-"""A progress bar for long work, shown only to a person."""
+"""Progress of long work, shown only to a person: on a terminal or in a notebook."""
 
 import shutil
 import sys
-from collections.abc import Iterable
-from typing import TypeVar
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+DELAY = 1.0  # seconds before anything is shown
+
+_passes: ContextVar[list[int] | None] = ContextVar("passes", default=None)
+
 
 def progress(steps: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
-    """The same steps, with a bar on a terminal or in a notebook once they take over a second."""
-    is_notebook = "ipykernel" in sys.modules
-    if not (is_notebook or (sys.stderr and sys.stderr.isatty())):
-        return steps
+    """The same steps, with a bar once they take over a second."""
+    return _bar(steps, desc=label, total=total, delay=DELAY) if _is_watched() else steps  # type: ignore[no-any-return]
+
+
+@contextmanager
+def working(label: str) -> Iterator[None]:
+    """Show the seconds and the passes over the rows so far, for work of unknown length."""
+    if _passes.get() is not None or not _is_watched():
+        yield
+        return
+    passes, is_done, start = [0], threading.Event(), time.monotonic()
+
+    def status() -> str:
+        counted = f", {passes[0]:,} passes over rows" if passes[0] > 1 else ""
+        return f"{label}: {time.monotonic() - start:.0f} s{counted}"
+
+    def show() -> None:
+        if not is_done.wait(DELAY):
+            with _bar(desc=status(), bar_format="{desc}") as line:
+                while not is_done.wait(DELAY / 4):
+                    line.set_description_str(status())
+
+    token = _passes.set(passes)
+    (clock := threading.Thread(target=show, daemon=True)).start()
+    try:
+        yield
+    finally:
+        _passes.reset(token)
+        is_done.set()
+        clock.join()
+
+
+def count_pass() -> None:
+    """Tell `working` of one more pass."""
+    if passes := _passes.get():
+        passes[0] += 1
+
+
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+
+def _bar(*steps: Iterable[Any], **options: Any) -> Any:
     from tqdm.auto import tqdm
 
     # tqdm draws nothing on a terminal that reports no size; this call then gives the usual one.
-    columns, rows = (None, None) if is_notebook else shutil.get_terminal_size()
-    return tqdm(steps, desc=label, total=total, delay=1, leave=False, ncols=columns, nrows=rows)
+    columns, rows = (None, None) if "ipykernel" in sys.modules else shutil.get_terminal_size()
+    return tqdm(*steps, leave=False, ncols=columns, nrows=rows, **options)

@@ -10,7 +10,7 @@ from typing import Any
 
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.positivity import Support
-from causalgraph.display.progress import progress
+from causalgraph.display.progress import progress, working
 from causalgraph.errors import (
     CausalGraphError,
     Caveat,
@@ -108,10 +108,11 @@ def estimate(
         )
     chosen = method_for(estimand.strategy, method)
     options = Options.of(keywords | {"target": _target(chosen, target)})
-    request = Request.of(estimand, data, chosen, options)
-    _require_labelled(request)
-    with offering_imputation(request):
-        effect = answer(request)
+    with working("Estimating"):
+        request = Request.of(estimand, data, chosen, options)
+        _require_labelled(request)
+        with offering_imputation(request):
+            effect = answer(request)
     warn_of(effect.caveats)
     return effect
 

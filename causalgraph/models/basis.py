@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations, groupby, product
+from itertools import accumulate, combinations, groupby, pairwise, product
 from math import prod
 from typing import NamedTuple
 
@@ -204,6 +204,12 @@ class Basis:
         """The number of features, with the intercept."""
         return len(self._keys)
 
+    @cached_property
+    def places(self) -> list[slice]:
+        """Where each wide category lies among the features."""
+        ends = accumulate(self.wide.values(), initial=self.width - sum(self.wide.values()))
+        return [slice(*pair) for pair in pairwise(ends)]
+
     @property
     def _learned_names(self) -> list[str]:
         return [name for each in self.learned for name in each.names]
@@ -321,12 +327,8 @@ class Basis:
         for each in self.learned:
             dense[at : at + len(each.names)] = each.values(block)
             at += len(each.names)
-        wide = []
-        for name, count in self.wide.items():
-            codes = self.coders[name](block) if name in self.coders else block.columns[name]
-            wide.append((slice(at, at + count), codes))
-            at += count
-        return Design(dense, tuple(wide))
+        codes = (self.coders[n](block) if n in self.coders else block.columns[n] for n in self.wide)
+        return Design(dense, tuple(zip(self.places, codes, strict=True)))
 
 
 def _parts(feature: Feature) -> Iterator[tuple[Feature, Feature]]:
@@ -376,19 +378,20 @@ class Design:
 
     def gram(self, weight: Floats) -> Floats:
         """The weighted sums of products of all pairs of features. No weight may be negative."""
+        return assembled(self.gram_parts(weight), [place for place, _ in self.wide])
+
+    def gram_parts(self, weight: Floats) -> tuple[Floats, ...]:
+        """The dense features' rows of `gram`, and then a table for each pair of wide categories."""
         top = own_products(self.dense if is_ones(weight) else self.dense * np.sqrt(weight))
         if not self.wide:
-            return top
-        scaled = times(self.dense, weight)
-        top = np.hstack([top, *(sums_by(c, scaled, p.stop - p.start) for p, c in self.wide)])
-        gram = np.zeros((self.width, self.width))
-        gram[: len(top)], gram[:, : len(top)] = top, top.T
-        for place, _ in self.wide:
-            np.fill_diagonal(gram[place, place], top[0, place])
-        for (first, a), (second, b) in combinations(self.wide, 2):
-            np.add.at(gram[first, second], (a, b), weight)
-            gram[second, first] = gram[first, second].T
-        return gram
+            return (top,)
+        scaled, sized = times(self.dense, weight), [(p.stop - p.start, c) for p, c in self.wide]
+        top = np.hstack([top, *(sums_by(codes, scaled, size) for size, codes in sized)])
+        tables = (
+            np.bincount(a * width + b, weight, height * width).reshape(height, width)
+            for (height, a), (width, b) in combinations([(n, c.astype(int)) for n, c in sized], 2)
+        )
+        return top, *tables  # type: ignore[arg-type]
 
     def quadratic(self, matrix: Floats) -> Floats:
         """x' matrix x for every data row x, with a symmetric matrix."""
@@ -399,6 +402,20 @@ class Design:
             for other, other_codes in self.wide:
                 result += matrix[place, other][codes, other_codes]
         return result
+
+
+def assembled(parts: Sequence[Floats], places: Sequence[slice]) -> Floats:
+    """A Gram matrix from its `Design.gram_parts`, with the wide categories at these places."""
+    top, *tables = parts
+    if not places:
+        return top
+    gram = np.zeros((top.shape[1], top.shape[1]))
+    gram[: len(top)], gram[:, : len(top)] = top, top.T
+    for place in places:
+        np.fill_diagonal(gram[place, place], top[0, place])
+    for (first, second), table in zip(combinations(places, 2), tables, strict=True):
+        gram[first, second], gram[second, first] = table, table.T
+    return gram
 
 
 def whitener(gram: Floats) -> Floats:

@@ -48,7 +48,7 @@ class Family:
         return y - predicted
 
     def curvature(self, predicted: Floats, y: Floats, i: int, j: int) -> Floats:
-        """The second derivative of the loss by predictors i and j."""
+        """The size of the loss's second derivative by predictors i and j: negative unless i = j."""
         return ones(predicted.shape[1])
 
     def pull(self, predicted: Floats, derivative: Floats) -> Floats:
@@ -82,7 +82,8 @@ class Logistic(Family):
 
     def curvature(self, predicted: Floats, y: Floats, i: int, j: int) -> Floats:
         # The floor keeps every feature in sight where the classes are told apart perfectly.
-        return predicted[i] * ((i == j) - predicted[j]) + 1e-15 * (i == j)  # type: ignore[no-any-return]
+        chance: Floats = predicted[i]
+        return chance * (1 - chance) + 1e-15 if i == j else chance * predicted[j]
 
     def pull(self, predicted: Floats, derivative: Floats) -> Floats:
         return derivative * (predicted * (1 - predicted))

@@ -16,12 +16,13 @@ import numpy as np
 from causalgraph.data.block import Block, Floats, Largest, is_ones, ones, times
 from causalgraph.data.sample import Sample
 from causalgraph.errors import MethodError
-from causalgraph.models.basis import Basis, whitener
+from causalgraph.models.basis import Basis, assembled, whitener
 from causalgraph.models.fitted import Family, Fitted, Given, Logistic, Response, Summary, summarise
 from causalgraph.parallel import cached_property
 
 Totals = tuple[int, float, Floats]  # the rows that take part, their weight, and the response's sum
-Moments = tuple[Totals, float, Floats, Floats | None]  # loss, minus its gradient, and Hessian
+Grams = tuple[tuple[Floats, ...], ...]  # the Hessian in parts, for each pair of predictors
+Moments = tuple[Totals, float, Floats, Grams | None]  # with the loss and minus its gradient
 
 _ROWS_PER_FEATURE_WITHOUT_LEVERAGE = 200
 _MOST_LEVERAGE = 0.8
@@ -186,13 +187,9 @@ class Glm(Fitted):
         gradient = design.sums(times(family.residual(predicted, y), weight)).ravel()
         if not with_hessian:
             return totals, loss, gradient, None
-        hessian = np.empty((family.predictors, design.width) * 2)
-        for i, j in combinations_with_replacement(range(family.predictors), 2):
-            curvature = times(family.curvature(predicted, y, i, j), weight)
-            # Two classes' chances pull against each other.
-            gram = design.gram(curvature) if i == j else -design.gram(-curvature)
-            hessian[i, :, j] = hessian[j, :, i] = gram
-        return totals, loss, gradient, hessian.reshape(len(gradient), -1)
+        pairs = combinations_with_replacement(range(family.predictors), 2)
+        curvatures = (times(family.curvature(predicted, y, i, j), weight) for i, j in pairs)
+        return totals, loss, gradient, tuple(map(design.gram_parts, curvatures))
 
     def _y(self, block: Block) -> Floats:
         return self._shrunk(self.response.family.encode(self.response.values(block)))
@@ -288,7 +285,7 @@ class _Newton:
         self.borrowed: Floats | None = None
         self.result: Glm | None = None
         self._best, self._gain = start, np.inf
-        self._axes: Floats | None = None
+        self._inverter: _Inverter | None = None
         self._draft: tuple[Glm, Sample] | None = None
 
     def start_from(self, draft: Glm, pilot: Sample) -> None:
@@ -297,9 +294,8 @@ class _Newton:
         if not (self.at.corrects or self.at.basis.wide):
             self.borrowed = draft.inverse  # the pilot's weights add up to the sample's
 
-    def advance(
-        self, totals: Totals, loss: float, gradient: Floats, hessian: Floats | None
-    ) -> None:
+    def advance(self, totals: Totals, loss: float, gradient: Floats, grams: Grams | None) -> None:
+        hessian = None if grams is None else _hessian(grams, self.at.basis, len(self.at.coef))
         at, best, (rows, weight, sums) = self.at, self._best, totals
         information = weight * max(at.rarest, 1e-3)
         least_gain = self.tolerance * information
@@ -308,7 +304,8 @@ class _Newton:
             pull = (mix @ at.coef * at.basis.penalty).ravel()
             loss, gradient = loss + float(pull @ at.coef.ravel()) / 2, gradient - pull
             if hessian is not None:
-                hessian = hessian + np.kron(mix, np.diag(at.basis.penalty))
+                own = np.einsum("iaja->ija", hessian.reshape(*at.coef.shape * 2))  # a view
+                own += mix[..., None] * at.basis.penalty
         if not loss <= best.loss + 1e-12 * abs(best.loss):
             self.at, self.borrowed = replace(at, coef=(at.coef + best.coef) / 2), None
             if self._gain < min(1e4 * least_gain, 1e-3):  # rounding now hides what is left
@@ -316,7 +313,9 @@ class _Newton:
             return
         found: dict[str, Any] = {"loss": loss, "inverse": self.borrowed}
         if hessian is not None:
-            found |= self._inverted(hessian)
+            # Redundant features are found once, before vanishing curvature can pass for them.
+            self._inverter = invert = self._inverter or _Inverter(hessian, at.basis)
+            found |= {"hessian": hessian, "inverse": invert(hessian), "rank": invert.rank}
         step = found["inverse"] @ gradient
         gain = float(gradient @ step)
         # A negative gain is rounding, which has swamped a curvature near 0.
@@ -350,14 +349,70 @@ class _Newton:
         moved = self._draft[1].sum(lambda block: Largest(abs(design(block).times(step)).max()))
         return bool(moved.value < _SMALL_MOVE)
 
-    def _inverted(self, hessian: Floats) -> dict[str, Any]:
-        if (axes := self._axes) is None:
-            # Redundant features are found once, before vanishing curvature can pass for them.
-            count, width = self.at.coef.shape
-            axes = whitener(hessian[:width, :width])
+
+def _hessian(grams: Grams, basis: Basis, count: int) -> Floats:
+    if count == 1:
+        return assembled(grams[0], basis.places)
+    hessian = np.empty((count, basis.width) * 2)
+    for (i, j), parts in zip(combinations_with_replacement(range(count), 2), grams, strict=True):
+        hessian[i, :, j] = hessian[j, :, i] = assembled(parts, basis.places) * (1 if i == j else -1)
+    return hessian.reshape(count * basis.width, -1)
+
+
+class _Inverter:
+    """The pseudo-inverse of Hessians with the same redundant features as a first one.
+
+    No row is in two levels of a category. So the widest one is eliminated level by level, and the
+    work grows with the square of its size rather than the cube.
+    """
+
+    def __init__(self, first: Floats, basis: Basis) -> None:
+        gram, self._count = first[: basis.width, : basis.width], len(first) // basis.width
+        widest = max(basis.places, key=lambda place: place.stop - place.start, default=slice(0))
+        self._levels = np.arange(basis.width)[widest][np.diag(gram)[widest] > 0]
+        if len(self._levels) > 1:
+            axes = self._eliminate(gram)
+        else:
+            axes, self._levels = whitener(gram), self._levels[:0]
             axes = axes[:, axes.any(axis=0)]
-            self._axes = axes = np.kron(np.eye(count), axes).astype(float) if count > 1 else axes
-        curvature = axes.T @ hessian @ axes
-        curvature.flat[:: len(curvature) + 1] += 1e-13 * curvature.max() + 1e-100
-        inverse = axes @ np.linalg.inv(curvature) @ axes.T
-        return {"hessian": hessian, "inverse": inverse, "rank": axes.shape[1]}
+        self._axes = self._for_each_predictor(axes)
+        self.rank = self._count * (axes.shape[1] + len(self._levels))
+
+    def _for_each_predictor(self, matrix: Floats) -> Floats:
+        return matrix if self._count == 1 else np.kron(np.eye(self._count), matrix).astype(float)
+
+    def _eliminate(self, gram: Floats) -> Floats:
+        """The axes of the other features, less any that the levels make redundant."""
+        levels, squares = self._levels, np.diag(gram)
+        variance = squares - gram[0] ** 2 / gram[0, 0]
+        variance *= variance > 1e-12 * squares
+        others = np.setdiff1d(np.flatnonzero(variance), levels)
+        axes = np.zeros((len(gram), 1 + len(others)))
+        axes[[0, *others], range(axes.shape[1])] = np.append(gram[0, 0], variance[others]) ** -0.5
+        within = axes.copy()
+        within[levels] = -(gram @ axes)[levels] / squares[levels, None]
+        values, vectors = np.linalg.eigh(within.T @ gram @ within)
+        kept = values > 1e-11
+        # Of all equally good coefficients, these give the least in standard units, as `whitener`.
+        idle = within @ vectors[:, ~kept]
+        shares = np.linalg.pinv(idle.T * variance @ idle, hermitian=True) @ (idle.T * variance)
+        self._idle, self._shares = map(self._for_each_predictor, (idle, shares))
+        self._floor = 1e-13 * squares[levels, None, None] * np.eye(self._count)
+        return axes @ (vectors[:, kept] / np.sqrt(values[kept]))  # type: ignore[no-any-return]
+
+    def __call__(self, hessian: Floats) -> Floats:
+        if not len(levels := self._levels):
+            return _inverse_along(self._axes, hessian)
+        shape, own = (self._count, len(hessian) // self._count) * 2, np.s_[:, levels, :, levels]
+        inverse = np.zeros(hessian.shape)
+        inverse.reshape(shape)[own] = np.linalg.inv(hessian.reshape(shape)[own] + self._floor)
+        inverse += _inverse_along(self._axes - inverse @ (hessian @ self._axes), hessian)
+        inverse -= self._idle @ (self._shares @ inverse)
+        inverse -= inverse @ self._shares.T @ self._idle.T
+        return inverse
+
+
+def _inverse_along(axes: Floats, hessian: Floats) -> Floats:
+    curvature = axes.T @ hessian @ axes
+    curvature.flat[:: len(curvature) + 1] += 1e-13 * curvature.max(initial=0) + 1e-100
+    return axes @ np.linalg.inv(curvature) @ axes.T

@@ -5,6 +5,7 @@ In cross-fitting, no row is predicted by a fit that saw it (Chernozhukov and oth
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,8 +15,10 @@ import pandas as pd
 
 from causalgraph.data.block import Block, Floats, Ints
 from causalgraph.data.sample import Sample
+from causalgraph.display.progress import progress
 from causalgraph.errors import MethodError
 from causalgraph.models.fitted import Fitted, Given, Logistic, Response, Summary, summarise
+from causalgraph.parallel import in_parallel
 
 
 def is_learner(model: object) -> bool:
@@ -110,6 +113,22 @@ def gives_chances(learner: Any) -> bool:
     return bool(hasattr(learner, "predict_proba") or is_classifier(learner))
 
 
+def suits_threads(learner: Any) -> bool:
+    """Whether several fits of the learner may run at once.
+
+    liblinear and libsvm draw from one generator for the whole process, and others' estimators may.
+    A learner that has threads of its own needs no more.
+    """
+    return all(
+        (module := type(part).__module__).startswith("sklearn.")
+        and not module.startswith("sklearn.svm")
+        and not type(part).__name__.startswith("HistGradientBoosting")
+        and getattr(part, "solver", "") != "liblinear"
+        and getattr(part, "n_jobs", None) in (None, 1)
+        for part in _parts(learner)
+    )
+
+
 def _seeded(learner: Any, seed: int) -> Any:
     """A clone in which every estimator and splitter that has no seed gets this one."""
     from sklearn.base import clone
@@ -188,23 +207,33 @@ class CrossFitted(Fitted):
 
 
 def cross_fit(
-    sample: Sample, fit: Callable[[Sample], Sequence[Fitted]], folds: int, seed: int
+    sample: Sample,
+    fit: Callable[[Sample], Sequence[Fitted]],
+    folds: int,
+    seed: int,
+    *,
+    at_once: bool = True,
 ) -> list[CrossFitted]:
-    """Predictions for each fold of the sample from `fit` on the other folds."""
+    """Predictions for each fold from `fit` on the other folds, which may run `at_once`."""
     ranks = sample.ranks(seed, "Cross-fitting")
     # In the order of the ranks, a learner sees the same rows however the frame was sorted.
     block = sample.whole("Cross-fitting").take(np.argsort(ranks))
     fold = _folds(block, folds, sample.is_clustered)
-    by_fold = [fit(sample.with_rows(block.take(fold != k))) for k in range(folds)]
+    others = (sample.with_rows(block.take(fold != k)) for k in range(folds))
+    with warnings.catch_warnings():  # scikit-learn's own use of this is not safe on threads
+        fits = in_parallel(fit, others, len(block)) if at_once else map(fit, others)
+        by_fold = list(progress(fits, "Folds", folds))
     held_out = [block.take(fold == k) for k in range(folds)]
     rows = Block.join(held_out)
     order = np.argsort(rows.row)
     rows = replace(rows, columns={name: rows.columns[name] for name in sample.covariates})
     rows, fold = rows.take(order), np.sort(fold)[order]
     found = []
-    for fits in zip(*by_fold, strict=True):
-        stored = np.hstack([each.predict(own) for each, own in zip(fits, held_out, strict=True)])
-        found.append(CrossFitted(fits, rows, fold, stored[:, order]))
+    for own_fits in zip(*by_fold, strict=True):
+        stored = np.hstack(
+            [each.predict(own) for each, own in zip(own_fits, held_out, strict=True)]
+        )
+        found.append(CrossFitted(own_fits, rows, fold, stored[:, order]))
     return found
 
 

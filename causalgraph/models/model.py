@@ -21,7 +21,13 @@ from causalgraph.models.fitted import (
     Rows,
 )
 from causalgraph.models.glm import PSEUDO_ROWS, REFIT_TOLERANCE, Glm, fit_glms
-from causalgraph.models.learners import cross_fit, fit_learner, gives_chances, is_learner
+from causalgraph.models.learners import (
+    cross_fit,
+    fit_learner,
+    gives_chances,
+    is_learner,
+    suits_threads,
+)
 
 
 def pilot_pseudo_rows(sample: Sample) -> float:
@@ -272,7 +278,8 @@ def _cross_fitted(
             return model.fit(rows, responses, focus)
         return [fit_learner(model, rows, response, seed) for response in responses]
 
-    fits = list(zip(cross_fit(sample, fit, folds, seed), responses, strict=True))
+    crossed = cross_fit(sample, fit, folds, seed, at_once=suits_threads(model))
+    fits = list(zip(crossed, responses, strict=True))
     learned = [
         Learned(
             (f"the prediction of {r.name}",) * r.family.predictors, partial(_link, fit, r.family)
