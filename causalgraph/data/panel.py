@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from causalgraph.data.block import Block, Floats, Ints, Mask
 from causalgraph.data.prepare import Reading, prepare
@@ -17,11 +18,15 @@ from causalgraph.data.sample import Sample
 from causalgraph.data.schema import Cells, Tally, in_order, refuse_gaps
 from causalgraph.data.source import Source
 from causalgraph.errors import DataError, listing
+from causalgraph.io.spellings import spelled_dates
 from causalgraph.parallel import cached_property
 
 NEVER = 2**31 - 1  # the start of a unit that is never seen treated
 _SPARSEST = 20  # unit-periods for each row, past which the units share no calendar
 _UNEVEN = 1.5  # the longest step over the shortest; months and years differ by less
+_QUARTER = re.compile(r"(?i)(?:q([1-4])[- /]?)?(\d{4})(?(1)|[- /]?q([1-4]))")
+# Month names, and times that end in their year, such as 31/01/2020 or Q4 2019.
+_CALENDAR = re.compile(r"(?i)\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)|\d\D+\d{4}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +49,11 @@ class PanelData:
     def is_treated(self) -> Mask:
         """Which units are treated within these periods."""
         return self.start < len(self.periods)
+
+    @property
+    def is_on(self) -> Mask:
+        """Whether the treatment has started, by period and unit."""
+        return np.arange(len(self.periods))[:, None] >= self.start
 
     @property
     def is_two_groups(self) -> bool:
@@ -79,7 +89,7 @@ class PanelData:
 
     def comparable(self) -> PanelData:
         """The panel up to the last period with an untreated unit; an error if none is treated."""
-        untreated = ~np.isnan(self.y) & (np.arange(len(self.y))[:, None] < self.start)
+        untreated = (self.row >= 0) & ~self.is_on
         end = np.flatnonzero(untreated.any(axis=1)).max(initial=-1) + 1
         if not (self.start < end).any():
             after = f", after leaving out {'; '.join(self.left_out)}" if self.left_out else ""
@@ -180,7 +190,7 @@ def placed(
             f"that are followed, and round {time!r} to shared periods such as months."
         )
     line, first, rank = np.unique(
-        moments(frame[time], times.tolist()), return_index=True, return_inverse=True
+        _timeline(frame[time], times.tolist()), return_index=True, return_inverse=True
     )
     steps = np.diff(line)
     is_uneven = steps.max(initial=0) > _UNEVEN * steps.min(initial=np.inf)
@@ -213,10 +223,17 @@ def _are_cross_sections(
 
 def _coded(column: pd.Series[Any]) -> tuple[Ints, pd.Index[Any]]:
     """Each cell's code, -1 if it is missing or blank, and the label of each code."""
+    if _holds_numbers(column):
+        numbered, labels = pd.factorize(column)
+        return numbered, labels.rename(column.name)
     codes, distinct = Cells(column).coded()
     labels = pd.Index(distinct, tupleize_cols=False)
     merged, labels = pd.factorize(labels.where(labels != "") if "" in distinct else labels)
     return np.append(merged, -1)[codes], labels.rename(column.name)
+
+
+def _holds_numbers(column: pd.Series[Any]) -> bool:
+    return isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf"
 
 
 def _on_or_off(sample: Sample) -> Block:
@@ -230,11 +247,14 @@ def _on_or_off(sample: Sample) -> Block:
 
 def changing(column: pd.Series[Any], keys: Ints) -> Ints:
     """The keys within which a column takes more than one value, some of them several times."""
-    codes = pd.factorize(column)[0] if column.dtype.kind == "f" else _coded(column)[0]
-    own = np.empty(keys.max() + 1, int)
-    keys, codes = keys[codes >= 0], codes[codes >= 0]
-    own[keys] = codes
-    return keys[own[keys] != codes]  # type: ignore[no-any-return]
+    if _holds_numbers(column):
+        values, is_seen = column.to_numpy(), column.notna().to_numpy()
+    else:
+        is_seen = (values := _coded(column)[0]) >= 0
+    own = np.empty(keys.max() + 1, values.dtype)
+    keys, values = keys[is_seen], values[is_seen]
+    own[keys] = values
+    return keys.compress(own[keys] != values)
 
 
 def require_fixed(column: pd.Series[Any], who: Ints, units: pd.Index[Any]) -> None:
@@ -273,16 +293,10 @@ def _starts(
     )
 
 
-_QUARTER = re.compile(r"(?i)(?:q([1-4])[- /]?)?(\d{4})(?(1)|[- /]?q([1-4]))")
+def _timeline(column: pd.Series[Any], times: Sequence[Any]) -> Floats:
+    """Where each of a column's distinct times lies on a line, never by the order of text.
 
-# Month names, and times that end in their year, such as 31/01/2020 or Q4 2019.
-_CALENDAR = re.compile(r"(?i)\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)|\d\D+\d{4}")
-
-
-def moments(column: pd.Series[Any], times: Sequence[Any]) -> Floats:
-    """Where each of a column's distinct times lies on a line.
-
-    >>> moments(pd.Series(name="when"), ["2020Q1", "Q4 2019"]).tolist()
+    >>> _timeline(pd.Series(name="when"), ["2020Q1", "Q4 2019"]).tolist()
     [2020.0, 2019.75]
     """
     if all(isinstance(time, pd.Period) for time in times):
@@ -302,7 +316,7 @@ def moments(column: pd.Series[Any], times: Sequence[Any]) -> Floats:
     if len(quarters) == len(texts):
         return np.array([int(match[2]) + (int(match[1] or match[3]) - 1) / 4 for match in quarters])
     if (dates := _dates(str(column.name), texts)) is not None:
-        return moments(column, dates)
+        return _timeline(column, dates)
     odd = [text for text, number in zip(texts, numbers, strict=True) if not np.isfinite(number)]
     raise DataError(
         f"The times in {column.name!r}, such as {listing(map(repr, sorted(odd or texts)[:3]))}, "
@@ -324,10 +338,6 @@ def _declared(column: pd.Series[Any]) -> dict[str, int] | None:
 
 
 def _dates(name: str, texts: list[str]) -> list[date] | None:
-    import pyarrow
-
-    from causalgraph.io.spellings import spelled_dates
-
-    cells = pyarrow.array(texts)
+    cells = pa.array(texts)
     dates = spelled_dates(cells, lambda mask: f"{cells.filter(mask)[0].as_py()!r} in {name!r}")
     return None if dates is None else list(dates.to_pandas())

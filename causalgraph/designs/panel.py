@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import pandas as pd
-
 from causalgraph.data.panel import PanelData, read_panel
 from causalgraph.display import plots
 from causalgraph.errors import Caveat, MethodError
@@ -23,10 +21,6 @@ class PanelFit(SolvedFit):
     """The average effect on the treated unit-periods of a panel."""
 
     panel: PanelData  # the units and periods that it is about
-
-    def events(self) -> pd.DataFrame:
-        """The event study, indexed by periods since treatment."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -68,7 +62,7 @@ class PanelMethod(Method):
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class PanelEffect(Effect):
-    """An effect on the treated units, with its event study."""
+    """An effect on the treated units. A subclass supplies `events`, the event study."""
 
     plot_kinds: ClassVar[Mapping[str, str]] = {
         "events": "The effect by periods since treatment. Before it, there should be none.",
@@ -76,11 +70,6 @@ class PanelEffect(Effect):
     }
 
     fit: PanelFit
-
-    @property
-    def events(self) -> pd.DataFrame:
-        """`value`, `se`, `low`, `high`, `p_value` and `units`, by periods since treatment."""
-        return self.fit.events().rename_axis("since")
 
     def details(self) -> dict[str, Any]:
         return {"events": self.events.reset_index().to_dict("records")}

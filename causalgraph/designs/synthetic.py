@@ -270,14 +270,6 @@ class SyntheticFit(PanelFit):
     stand_ins: list[list[int]]  # the donors of each placebo
     test: RankTest
 
-    def events(self) -> pd.DataFrame:
-        gaps = self.test.gaps.by_lag
-        rank, reach = self.test.of_gaps(gaps)
-        columns = {"value": gaps[0], "se": gaps[1:].std(axis=0, ddof=1)}
-        columns |= {"low": gaps[0] - reach, "high": gaps[0] + reach}
-        columns |= {"p_value": rank / (self.test.placebos + 1), "units": self.pool.units}
-        return pd.DataFrame(columns, self.pool.lags)
-
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class SyntheticEffect(PanelEffect):
@@ -290,6 +282,16 @@ class SyntheticEffect(PanelEffect):
     }
 
     fit: SyntheticFit
+
+    @property
+    def events(self) -> pd.DataFrame:
+        """`value`, `se`, `low`, `high`, `p_value` and `units`, by periods since treatment."""
+        test, pool, gaps = self.fit.test, self.fit.pool, self.fit.test.gaps.by_lag
+        rank, reach = test.of_gaps(gaps)
+        columns = {"value": gaps[0], "se": gaps[1:].std(axis=0, ddof=1)}
+        columns |= {"low": gaps[0] - reach, "high": gaps[0] + reach}
+        columns |= {"p_value": rank / (test.placebos + 1), "units": pool.units}
+        return pd.DataFrame(columns, pd.Index(pool.lags, name="since"))
 
     @property
     def donors(self) -> pd.Series[float]:
