@@ -233,7 +233,7 @@ class Study:
     def batches(self) -> Iterator[Batch]:
         """Every cell that has a treated and a comparison unit, both seen in its two periods."""
         seen, starts = self.panel.row >= 0, self.panel.start
-        has_gaps, candidates = ~seen.all(axis=1), np.append(self.starts, len(seen))
+        has_gaps, candidates = np.any(~seen, axis=1), np.append(self.starts, len(seen))
         for start in progress(self.starts.tolist(), "Cohorts"):
             alike = defaultdict(list)  # periods, by the first start that may serve as comparison
             later = candidates.searchsorted(np.maximum(np.arange(len(seen)), start), "right")
@@ -449,11 +449,12 @@ class Errors(NamedTuple):
         """
         rng, se = np.random.default_rng(seed), np.maximum(self.se[rows], 1e-300)
         axes, sizes, _ = np.linalg.svd(self.influence[rows] / se[:, None], full_matrices=False)
-        root, apart = axes * np.copysign(sizes, axes[0]), np.sqrt(self.placebo[rows]) / se
-        largest = []
+        apart, largest = np.sqrt(self.placebo[rows]) / se, []
         for _ in range(_DRAWS // 250):
-            shared, own = rng.normal(size=(len(sizes), 250)), rng.normal(size=(len(se), 250))
-            largest.append(np.abs(root @ shared + apart[:, None] * own).max(axis=0))
+            shared, own = rng.normal(size=(2, len(se), 250))
+            # The symmetric root of the correlations is unique, which their axes need not be.
+            draws = (axes * sizes) @ (axes.T @ shared) + apart[:, None] * own
+            largest.append(np.abs(draws).max(axis=0))
         return max(level, 1 - two_sided(float(np.quantile(largest, level))))
 
 
@@ -591,7 +592,7 @@ class _Placebos:
             changes = np.nan_to_num(changes - _mean(changes)[:, None]) / np.sqrt(seen)
             contrasts = study.summed(batch, changes) / self.found.total[rows, None]
             placebos[:, pair[rows[place], cluster]] += sides[:, cluster, None] * contrasts[place]
-        return np.sum(placebos**2, axis=(0, 2))
+        return np.sum(placebos**2, axis=(0, 2))  # type: ignore[no-any-return]
 
 
 def _mean(values: Floats) -> Floats:

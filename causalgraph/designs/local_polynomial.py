@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import comb
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Floats, Ints, Keyed, sums_by
+from causalgraph.data.block import Floats, Ints, Keyed, products, sums_by
 from causalgraph.display.text import number
 from causalgraph.errors import DataError
 from causalgraph.inference.intervals import Interval, newcombe, wald
-from causalgraph.parallel import cached_property
+from causalgraph.parallel import cached_property, in_parallel
 
-NEIGHBOURS = 3
-ROUNDING = 1e-9  # distances this alike are equal, so that the units never break a tie
+SIDE_NAMES = ("below", "above")
+PILOT_FACTORS = {"triangular": 2.576, "uniform": 1.843}  # by kernel, as in rdrobust
+FEWEST_ROWS = 10
+_FEWEST_CLUSTERS = 4
+_PILOT_VALUES = 9
+_FARTHEST = 100  # in spreads of the running variable; further rows do not choose the bandwidth
+_DENSITY_ROWS, _FEWEST_BINS = 30, 25  # on each side, for a density
+_LONGEST = 3  # in spreads, the range of its bins
+_NEIGHBOURS = 3
+_ROUNDING = 1e-9  # distances this alike are equal, so that the units never break a tie
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +35,7 @@ class Side:
     values: Floats  # the outcome, then the treatment if the design is fuzzy
     weight: Floats
     cluster: Ints | None = None
+    _residuals: dict[int, Floats] = field(default_factory=dict, init=False)  # by window's rows
 
     def __len__(self) -> int:
         return len(self.distance)
@@ -42,7 +52,8 @@ class Side:
 
     def up_to(self, distance: float) -> Side:
         """The rows no further than a distance."""
-        return self.take(slice(self.within(distance, "uniform")))
+        rows = self.within(distance, "uniform")
+        return self if rows == len(self) else self.take(slice(rows))
 
     def combined(self, coefficients: Floats) -> Side:
         """The side with one combination of its values in their place."""
@@ -51,15 +62,13 @@ class Side:
     def split(self, at: float, ties_first: bool = False) -> tuple[Side, Side]:
         """The rows nearer and further than a distance, as the sides of a cutoff there."""
         count = int(np.searchsorted(self.distance, at, "right" if ties_first else "left"))
-        near, far = (
-            self.take(slice(count)).take(slice(None, None, -1)),
-            self.take(slice(count, None)),
-        )
+        near = self.take(slice(count)).take(slice(None, None, -1))
+        far = self.take(slice(count, None))
         return replace(near, distance=at - near.distance), replace(far, distance=far.distance - at)
 
     def within(self, bandwidth: float, kernel: str) -> int:
         """How many rows have weight."""
-        slack = ROUNDING if kernel == "uniform" else -ROUNDING
+        slack = _ROUNDING if kernel == "uniform" else -_ROUNDING
         return int(np.searchsorted(self.distance, bandwidth * (1 + slack)))
 
     def distinct(self, rows: int) -> int:
@@ -75,31 +84,33 @@ class Side:
 
     def neighbour_residuals(self, rows: int) -> Floats:
         """Each of the nearest rows' values less the mean of its neighbours among them."""
+        if rows in self._residuals:
+            return self._residuals[rows]
         starts = self.starts[: self.distinct(rows)]
         edges, values = np.append(starts, rows), self.values[:, :rows]
         at = np.concatenate([[-np.inf], self.distance[starts], [np.inf]])
         here, sizes = at[1:-1], np.diff(edges)
         # The neighbours of a distinct value are a run of them, from `low` up to `high`.
         low = np.arange(len(starts))
-        high, slack = low + 1, ROUNDING * here[-1] / len(here) + 1e-15 * here[-1]
-        for _ in range(NEIGHBOURS):
-            is_short = edges[high] - edges[low] <= min(NEIGHBOURS, rows - 1)
-            below, above = here - at[low], at[high + 1] - here
-            low = low - (is_short & (below <= above + slack))
-            high = high + (is_short & (above <= below + slack))
-        first, last = np.repeat(edges[low], sizes), np.repeat(edges[high], sizes)
+        high, slack = low + 1, _ROUNDING * here[-1] / len(here) + 1e-15 * here[-1]
+        for _ in range(_NEIGHBOURS):
+            is_short = edges.take(high) - edges.take(low) <= min(_NEIGHBOURS, rows - 1)
+            below, above = here - at.take(low), at[1:].take(high) - here
+            low -= is_short & (below <= above + slack)
+            high += is_short & (above <= below + slack)
+        first, last = np.repeat(edges.take(low), sizes), np.repeat(edges.take(high), sizes)
         values = values - values[:, :1]
         totals = np.zeros((len(values), rows + 1))
         np.cumsum(values, axis=1, out=totals[:, 1:])
         count = last - first
         means = (totals.take(last, axis=1) - totals.take(first, axis=1)) / count
-        return (values - means) * np.sqrt(count / (count - 1))  # type: ignore[no-any-return]
+        return self._residuals.setdefault(rows, (values - means) * np.sqrt(count / (count - 1)))
 
-    def summed(self, influence: Floats) -> Floats:
-        """The nearest rows' influences, added up within clusters if there are any."""
-        if self.cluster is None:
-            return influence
-        return Keyed(self.cluster[: influence.shape[1]], influence).sums()[1]
+    def variance(self, influence: Floats) -> float:
+        """The sum of the nearest rows' squared influences, or of their clusters'."""
+        if self.cluster is not None:
+            influence = Keyed(self.cluster[: len(influence)], influence[None]).sums()[1][0]
+        return float(influence @ influence)
 
 
 class LocalFit:
@@ -109,15 +120,13 @@ class LocalFit:
         self.side, self.degree = side, degree
         self.rows = side.within(bandwidth, kernel)
         self.distance, self.values = side.distance[: self.rows], side.values[:, : self.rows]
-        self.weight = side.weight[: self.rows]
-        if kernel == "triangular":
-            self.weight = self.weight * (1 - self.distance / bandwidth)
+        closeness = 1 - self.distance / bandwidth if kernel == "triangular" else 1
+        self._root = np.sqrt(side.weight[: self.rows] * closeness)
         # Powers of a variable that runs from -1 to 1 are far from collinear.
         self._middle = (self.distance[-1] + self.distance[0]) / 2
         self._half = (self.distance[-1] - self.distance[0]) / 2 or 1.0
-        self._powers = self._powers_at(self.distance)
-        self._weighted = self._powers * self.weight
-        gram = self._weighted @ self._powers.T
+        self._design = self._powers(self.distance, self._root)
+        gram = products(self._design, self._design)
         sizes = np.linalg.eigvalsh(gram)
         if sizes[0] < 1e-14 * sizes[-1]:
             raise DataError(
@@ -132,11 +141,12 @@ class LocalFit:
             comb(j, power) * (-self._middle) ** max(j - power, 0) / self._half**j
             for j in range(self.degree + 1)
         ]
-        return (row @ self._inverse) @ self._weighted  # type: ignore[no-any-return]
+        return np.dot(row @ self._inverse, self._design) * self._root  # type: ignore[no-any-return]
 
     def predict(self, distance: Floats) -> Floats:
         """The fitted values at some distances."""
-        return self.values @ self._weighted.T @ self._inverse @ self._powers_at(distance)
+        coefficients = products(self.values * self._root, self._design) @ self._inverse
+        return coefficients @ self._powers(distance)
 
     def residuals(self) -> Floats:
         """Nearest-neighbour residuals; the fit's own with clusters, which neighbours may share."""
@@ -146,24 +156,17 @@ class LocalFit:
 
     def leverages(self) -> Floats:
         """How far each row pulls the fit towards itself."""
-        return np.einsum("ij,ij->j", self._inverse @ self._powers, self._weighted)  # type: ignore[no-any-return]
+        return np.einsum("ij,ij->j", self._inverse @ self._design, self._design)  # type: ignore[no-any-return]
 
-    def _powers_at(self, distance: Floats) -> Floats:
-        powers = np.ones((self.degree + 1, len(distance)))
-        scaled = (distance - self._middle) / self._half
+    def _powers(self, distance: Floats, factor: Floats | float = 1.0) -> Floats:
+        powers = np.empty((self.degree + 1, len(distance)))
+        powers[0], scaled = factor, (distance - self._middle) / self._half
         for j in range(self.degree):
             np.multiply(powers[j], scaled, out=powers[j + 1])
         return powers
 
 
 Sides = tuple[Side, Side]  # below the cutoff, and above it; rows at it belong to one of them
-
-
-PILOT_FACTORS = {"triangular": 2.576, "uniform": 1.843}
-FEWEST_ROWS = 10
-_PILOT_VALUES = 9
-_FARTHEST = 100  # in spreads of the running variable
-SIDE_NAMES = ("below", "above")
 
 
 @dataclass(frozen=True)
@@ -192,11 +195,11 @@ def pilot_bandwidth(sides: Sides, degree: int, kernel: str) -> float:
                 f"{degree + 2} distinct values you can give LocalPolynomial a bandwidth."
             )
     distinct = sum(len(side.starts) for side in sides)
-    pilot = PILOT_FACTORS[kernel] * spread(sides) * distinct**-0.2
+    pilot = PILOT_FACTORS[kernel] * _spread(sides) * distinct**-0.2
     return _bounded(pilot, sides, max(_PILOT_VALUES, degree + 4))
 
 
-def spread(sides: Sides) -> float:
+def _spread(sides: Sides) -> float:
     """The running variable's standard deviation, or less if its quartiles say so."""
     x = np.concatenate([-sides[0].distance[::-1], sides[1].distance])
     low, high = (
@@ -209,38 +212,36 @@ def choose_window(sides: Sides, degree: int, kernel: str, rows: int = 1) -> Wind
     """The MSE-optimal bandwidths of a jump and of its bias, with at least `rows` a side."""
     pilot = pilot_bandwidth(sides, degree, kernel)
     # A stray value far away would decide the first fit, which spans each whole side.
-    farthest = _FARTHEST * max(pilot, spread(sides))
-    left, right = (side.up_to(farthest) for side in sides)
-    sides = left, right
+    farthest = _FARTHEST * max(pilot, _spread(sides))
+    sides = sides[0].up_to(farthest), sides[1].up_to(farthest)
 
-    def rule(order: int, power: int, widths: list[float], regularised: bool) -> float:
+    def terms(order: int, power: int, width: float | None, side: Side) -> tuple[float, ...]:
+        """A side's variance, its bias from a fit of this width, and the bias's own variance."""
+        near = LocalFit(side, pilot, order, kernel)
+        wide = LocalFit(side, width or side.reach(len(side)), order + 1, kernel)
+        weights = near.weights(power) * pilot**power
+        bias = wide.weights(order + 1) * (weights @ (near.distance / pilot) ** (order + 1))
+        bias *= pilot ** (order + 1)
+        noise = side.variance(bias * wide.residuals()[0]) if width else 0.0
+        return side.variance(weights * near.residuals()[0]), bias @ wide.values[0], noise
+
+    def rule(order: int, power: int, width: float | None = None) -> float:
         """The MSE-optimal bandwidth for the coefficient of one power in a fit of this order."""
-        variance = bias = penalty = 0.0
-        for side, width, sign in zip(sides, widths, (-((-1) ** power), 1), strict=True):
-            near, wide = (
-                LocalFit(side, pilot, order, kernel),
-                LocalFit(side, width, order + 1, kernel),
-            )
-            weights, top = near.weights(power) * pilot**power, wide.weights(order + 1)
-            top *= pilot ** (order + 1)
-            constant = weights @ (near.distance / pilot) ** (order + 1)
-            variance += (side.summed(weights * near.residuals()) ** 2).sum()
-            bias += sign * constant * (top @ wide.values[0])
-            if regularised:  # a bias that is small by chance must not make the window huge
-                penalty += 3 * constant**2 * (side.summed(top * wide.residuals()) ** 2).sum()
-        cost = 2 * (order + 1 - power) * (bias**2 + penalty)
+        below, above = in_parallel(partial(terms, order, power, width), sides, len(sides[0]))
+        variance, bias, noise = np.multiply(below, [1, -((-1) ** power), 1]) + above
+        # The noise regularises: a bias that is small by chance must not make the window huge.
+        cost = 2 * (order + 1 - power) * (bias**2 + 3 * noise)
         if not (cost and variance):  # the outcome is flat near the cutoff, so stay there
             return pilot
         return pilot * float(((2 * power + 1) * variance / cost) ** (1 / (2 * order + 3)))
 
-    ranges = [side.reach(len(side)) for side in sides]
-    highest = _bounded(rule(degree + 2, degree + 2, ranges, False), sides, _PILOT_VALUES)
-    bias = _bounded(rule(degree + 1, degree + 1, [highest] * 2, True), sides, degree + 2, rows)
-    main = _bounded(rule(degree, 0, [bias] * 2, True), sides, degree + 2, rows)
+    highest = _bounded(rule(degree + 2, degree + 2), sides, _PILOT_VALUES)
+    bias = _bounded(rule(degree + 1, degree + 1, highest), sides, degree + 2, rows)
+    main = _bounded(rule(degree, 0, bias), sides, degree + 2, rows)
     return Window(main, bias, degree, kernel)
 
 
-def require_points(sides: Sides, window: Window) -> None:
+def _require_points(sides: Sides, window: Window) -> None:
     """Raise unless each side of the window has enough values, and nearness to the cutoff."""
     width, needed = min(window.bandwidth, window.bias_bandwidth), window.degree + 2
     for side, name in zip(sides, SIDE_NAMES, strict=True):
@@ -266,9 +267,6 @@ def _bounded(bandwidth: float, sides: Sides, distinct: int, rows: int = FEWEST_R
     held = [(side, side.within(bandwidth, "triangular")) for side in sides]
     short = [side for side, count in held if count < rows or side.distinct(count) < distinct]
     return max([bandwidth, *(side.reach(distinct, rows) for side in short)])
-
-
-_FEWEST_CLUSTERS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -299,7 +297,7 @@ class Jump:
         return newcombe(usual, np.clip(baseline + risks, 0, 1), covariance, sizes, level)
 
 
-def intercept_weights(side: Side, window: Window) -> tuple[Floats, LocalFit]:
+def _intercept_weights(side: Side, window: Window) -> tuple[Floats, LocalFit]:
     """Rows' weights in a side's fitted and corrected intercepts, and the wider of the two fits."""
     degree = window.degree
     main = LocalFit(side, window.bandwidth, degree, window.kernel)
@@ -312,11 +310,11 @@ def intercept_weights(side: Side, window: Window) -> tuple[Floats, LocalFit]:
 
 def jump_at(sides: Sides, window: Window) -> Jump:
     """The jump in a window; a DataError if it holds too little."""
-    require_points(sides, window)
+    _require_points(sides, window)
     jumps, influence, dfs, limits = [], [], [], []
     units: list[Ints] = []
     for side, sign, name in zip(sides, (-1, 1), SIDE_NAMES, strict=True):
-        weights, wider = intercept_weights(side, window)
+        weights, wider = _intercept_weights(side, window)
         jumps.append(sign * weights @ wider.values.T)
         both = sign * weights[:, None] * wider.residuals()
         if side.cluster is None:
@@ -325,7 +323,7 @@ def jump_at(sides: Sides, window: Window) -> Jump:
             units.append(side.cluster[: wider.rows])
             dfs.append(_allow_for_clusters(both, weights[1], wider, name))
         influence.append(both.reshape(-1, wider.rows))
-        variance = (side.summed(both[1, :1]) ** 2).sum()
+        variance = side.variance(both[1, 0])
         limits.append([sign * jumps[-1][1, 0], variance, 1 / (weights[1] @ weights[1])])
     labels, joined, df = np.concatenate(units), np.hstack(influence), np.inf
     if dfs:
@@ -333,16 +331,8 @@ def jump_at(sides: Sides, window: Window) -> Jump:
         variances = np.array([variance for variance, _ in dfs])
         df = min(variances.sum() ** 2 / (variances**2 / [d for _, d in dfs]).sum(), len(labels) - 1)
     fitted, corrected = jumps[0] + jumps[1]
-    fitted_influence, corrected_influence = np.split(joined, 2)
-    return Jump(
-        fitted=fitted,
-        corrected=corrected,
-        fitted_influence=fitted_influence,
-        corrected_influence=corrected_influence,
-        units=pd.Index(labels),
-        df=float(df),
-        limits=np.array(limits),
-    )
+    of_fitted, of_corrected = np.split(joined, 2)
+    return Jump(fitted, corrected, of_fitted, of_corrected, pd.Index(labels), df, np.array(limits))
 
 
 def _allow_for_clusters(
@@ -366,22 +356,21 @@ def _allow_for_clusters(
     return float(variances.sum()), max(float(variances.sum() ** 2 / (variances @ variances)), 1)
 
 
-_FEWEST_BINS = 25
-_LONGEST = 3  # in spreads of the running variable
-_FEWEST_ROWS = 30
-
-
 def density_jump(sides: Sides) -> tuple[float, float]:
-    """The density just above the cutoff less just below, in standard errors, and their df."""
+    """The density just above the cutoff less just below, in standard errors, and their df.
+
+    This is McCrary's (2008) test: a discontinuity whose outcome is a bin's count, with the
+    bandwidth and the bias correction of the estimate itself.
+    """
     if not sides[0].distance[0]:  # the bins are laid out for rows at the cutoff that count as above
         z, df = density_jump((sides[1], sides[0]))
         return -z, df
     rows = sum(map(len, sides))
     shortest = min(float(side.distance[-1]) for side in sides)
-    if not shortest or min(map(len, sides)) < _FEWEST_ROWS:
+    if not shortest or min(map(len, sides)) < _DENSITY_ROWS:
         raise DataError("A side of the cutoff is too short for a density.")
     # Both sides get one length, or the empty tail of a skewed variable would choose the bandwidth.
-    scale = spread(sides)
+    scale = _spread(sides)
     length = min(shortest, _LONGEST * scale)
     width = min(2 * scale / np.sqrt(rows), length / _FEWEST_BINS)
     # On a grid, every bin must hold the same number of its points.
@@ -393,10 +382,10 @@ def density_jump(sides: Sides) -> tuple[float, float]:
     right = _binned(sides[1], edge, width, length + step / 2)
     counts = left.combined(np.array([1, 0])), right.combined(np.array([1, 0]))
     window = choose_window(counts, 1, "triangular", FEWEST_ROWS)
-    require_points(counts, window)
+    _require_points(counts, window)
     gap, variance, excess = 0.0, 0.0, []
     for side, sign in zip((left, right), (-1, 1), strict=True):
-        weights, wider = intercept_weights(side, window)
+        weights, wider = _intercept_weights(side, window)
         count, noise = wider.values
         gap += sign * weights[1] @ count
         variance += weights[1] ** 2 @ noise
@@ -405,7 +394,7 @@ def density_jump(sides: Sides) -> tuple[float, float]:
         raise DataError("No rows lie near the cutoff.")
     # Households and round numbers make counts noisier than chance. The bins next to the cutoff are
     # left out of that measure, or a heap there would excuse itself.
-    ratios = np.concatenate([each[NEIGHBOURS:] for each in excess])
+    ratios = np.concatenate([each[_NEIGHBOURS:] for each in excess])
     df = len(ratios) / 2 if ratios.mean() > 1 else np.inf
     return float(gap / np.sqrt(variance * max(1.0, ratios.mean()))), df
 

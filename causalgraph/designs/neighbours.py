@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -23,14 +24,20 @@ from causalgraph.estimators.scores import Task, fit_score
 from causalgraph.inference.covariance import Covariance
 from causalgraph.models import Auto
 from causalgraph.models.model import AnyModel, Model, is_flexible
+from causalgraph.parallel import in_parallel
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-MOST_SHARES = 12  # of the levels of one category column
+_MOST_SHARES = 12  # of the levels of one category column
 _HUB = 10  # times the median degree
 _DEGREE = "[degree]"
 _SURE = 1e-9  # how near to 0 or 1 a chance may come
+_MOST_PATHS = 5_000_000
+_LEAST_LISTED = 16
+_MOST_HIDDEN = 0.25
+_GIANT = 0.1  # the share of all units that a giant hub is tied to
+_PIECE = 2**19  # paths that are listed at once, by one thread
 
 Columns = Sequence[tuple[str, Floats]]  # each with the name that it would like
 
@@ -91,7 +98,15 @@ class Neighbours:
 
     def added(self, sample: Sample, columns: Mapping[str, Floats], *, flexible: bool) -> Sample:
         """The sample with the summaries and these columns, for models that are flexible or not."""
-        return _with_columns(sample, [*self.summaries, *columns.items()], self.places, flexible)
+        block, centres = sample.whole("A network"), dict(sample.centres)
+        for wanted, everyone in [*self.summaries, *columns.items()]:
+            values, name = self.of(block, everyone), sample.spare_name(wanted)
+            # Two splines of the degree agree where the rows are and run apart beyond them. Only
+            # hubs, which lie far past the last knot, need a second shape.
+            if np.ptp(values) and not (flexible and wanted == _DEGREE and not _has_hubs(values)):
+                block, centres[name] = block.with_column(name, values), values.mean()
+                sample = replace(sample, covariates=(*sample.covariates, name), centres=centres)
+        return sample.with_rows(block)
 
 
 # The last result for each source, for as long as it lives: every level of `by` asks for it again.
@@ -113,21 +128,10 @@ def neighbours_of(request: Request, network: Any, model: AnyModel) -> Neighbours
 
 def _read(source: Source, options: Options, network: Any, model: AnyModel) -> Neighbours:
     units = read_units(source, network.unit)
-    ties, everyone = network.ties.matrix(units).astype(float), np.arange(len(units))
-
-    def complete_in(covariates: Iterable[str], numbers: Iterable[str] = ()) -> Sample:
-        coded = tuple(name for name in options.categorical if name in network.columns)
-        reading = Reading(options.treated, options.control, coded, "drop", amounts=options.amounts)
-        return prepare(
-            source,
-            reading,
-            network.treatment,
-            None,
-            [*covariates],
-            numbers=[*numbers],
-            on_or_off=True,
-        )
-
+    ties = network.ties.matrix(units).astype(float)
+    coded = tuple(name for name in options.categorical if name in network.columns)
+    reading = Reading(options.treated, options.control, coded, "drop", amounts=options.amounts)
+    complete_in = partial(prepare, source, reading, network.treatment, None, on_or_off=True)
     recorded = complete_in(())
     if len(recorded.arms) != 2:
         raise MethodError(
@@ -138,33 +142,16 @@ def _read(source: Source, options: Options, network: Any, model: AnyModel) -> Ne
     status[block.row] = np.column_stack([block.t, np.zeros(len(block))])
     treated, unknown = (ties @ status).T
 
-    described = complete_in(network.adjustment, [model] if isinstance(model, str) else [])
-    summaries = _summaries(ties, described)
+    described = complete_in(network.adjustment, numbers=[model] if isinstance(model, str) else [])
+    summaries, scores = _summaries(ties, described), np.full(len(units), recorded.shares[1])
+    found = Neighbours(units, ties, np.arange(len(units)), summaries, treated, unknown, scores)
     model, own = Auto() if model is None else model, len(described.covariates)
-    described = _with_columns(described, summaries, everyone, is_flexible(model))
+    described = found.added(described, {}, flexible=is_flexible(model))
     for column in described.covariates[own:]:
         model = model.including(column) if isinstance(model, Model) else model
     score = fit_score(described, model, Task(TARGETS["ate"], options.seed))
-    scores = np.full(len(units), recorded.shares[1])
     scores[described.gather(lambda b: b.row)] = described.gather(lambda b: chances(score, b)[1])
-    scores = scores.clip(_SURE, 1 - _SURE)
-    return Neighbours(units, ties, everyone, summaries, treated, unknown, scores)
-
-
-def _with_columns(sample: Sample, columns: Columns, places: Ints, flexible: bool) -> Sample:
-    block = sample.whole("A network")
-    units = places[block.row]
-    for wanted, everyone in columns:
-        values, name = everyone[units], sample.spare_name(wanted)
-        # Two splines of the degree agree where the rows are and run apart beyond them. Only hubs,
-        # which lie far past the last knot, need a second shape.
-        if np.ptp(values) and not (flexible and wanted == _DEGREE and not _has_hubs(values)):
-            block, centres = (
-                block.with_column(name, values),
-                {**sample.centres, name: values.mean()},
-            )
-            sample = replace(sample, covariates=(*sample.covariates, name), centres=centres)
-    return sample.with_rows(block)
+    return replace(found, scores=scores.clip(_SURE, 1 - _SURE))
 
 
 def _has_hubs(degree: Floats) -> bool:
@@ -203,14 +190,8 @@ def _as_numbers(sample: Sample, block: Block, degree: Floats) -> Iterator[tuple[
             continue
         # By size and never by label. The largest level is what the others leave over.
         sizes = [np.bincount(values, by) for by in (degree**2, degree, block.t, None)]
-        for code in np.lexsort(sizes)[::-1][1 : 1 + MOST_SHARES]:
+        for code in np.lexsort(sizes)[::-1][1 : 1 + _MOST_SHARES]:
             yield f"{name} = {sample.levels[name][code]}", 1.0 * (values == code)
-
-
-MOST_PATHS = 5_000_000
-_LEAST_LISTED = 16
-_MOST_HIDDEN = 0.25
-_GIANT = 0.1  # the share of all units that a giant hub is tied to
 
 
 def network_hac(
@@ -222,7 +203,10 @@ def network_hac(
     *,
     is_expected: bool = True,
 ) -> Covariance:
-    """The covariance, plus the cross-products of near units that lie in different clusters.
+    """The network HAC covariance (Kojevnikov, Marmer and Song 2021; Leung 2022), over two ties.
+
+    Units are near if they are tied or share a neighbour, which is as far as one treatment moves two
+    exposures together. This adds the products of near units' influences across clusters.
 
     That sum is noisy. It never lowers the variance, and its noise costs degrees of freedom. Unless
     dependence `is_expected`, it counts only as far as it stands out from the noise.
@@ -247,7 +231,7 @@ def network_hac(
 
 
 def near_products(
-    ties: csr_array, units: Ints, values: Floats, cluster: Ints, most_paths: int = MOST_PATHS
+    ties: csr_array, units: Ints, values: Floats, cluster: Ints, most_paths: int = _MOST_PATHS
 ) -> tuple[float, float]:
     """The sum of products over near pairs, both ways, and its variance if units are independent.
 
@@ -267,10 +251,19 @@ def near_products(
     listed = np.argsort(by_paths)[step // 2 :: step]
 
     circles = ties[units[listed]] + eye_array(count, format="csr")[units[listed]]
-    near = circles @ ties
-    near.data = 1.0 * (np.repeat(cluster[listed], np.diff(near.indptr)) != label[near.indices])
-    exact = values[listed] * (near @ own[:, 1])
-    squares = values[listed] ** 2 @ (near @ own[:, 1] ** 2)
+    powers = [own[:, 1] ** power for power in (1, 2)]
+
+    def near_sums(piece: Ints) -> list[Floats]:
+        """For some of the listed units, the sums of the near units' values and squares."""
+        near = circles[piece] @ ties
+        own_cluster = np.repeat(cluster[listed[piece]], np.diff(near.indptr))
+        np.not_equal(own_cluster, label[near.indices], out=near.data)
+        return [near @ each for each in powers]
+
+    paths = int((circles @ degree).sum())
+    pieces = np.array_split(np.arange(len(listed)), 1 + paths // max(_PIECE, count))
+    first, second = np.hstack([*in_parallel(near_sums, pieces)])
+    exact, squares = values[listed] * first, values[listed] ** 2 @ second
     rough, scale = by_paths[listed], len(units) / len(listed)
     slope = exact @ rough / (rough @ rough or 1)
     total = slope * by_paths.sum() + scale * (exact - slope * rough).sum()

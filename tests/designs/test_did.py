@@ -287,3 +287,10 @@ def test_earlier_trends_fail_on_a_drift_and_seldom_otherwise():
     assert failures(0.3, 5) == 5
     one_before = cg.estimate(DESIGN, parallel(0, starts=(1,)))
     assert cg.refute(one_before)["earlier_trends"].status == "inconclusive"
+
+
+@pytest.mark.parametrize("data", [parallel(0, 5, 0, 8, (2, 3, 4)), surveys(0, 3, 1, (3, 4))])
+def test_the_band_ignores_the_order_of_rows_with_few_units(data):
+    shuffled = (data.sample(frac=1, random_state=seed) for seed in range(4))
+    first, *others = (cg.estimate(DESIGN, each).events.band_high.tolist() for each in shuffled)
+    assert others == [pytest.approx(first)] * 3
