@@ -18,7 +18,7 @@ _passes: ContextVar[list[int] | None] = ContextVar("passes", default=None)
 
 def progress(steps: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     """The same steps, with a bar once they take over a second."""
-    return _bar(steps, desc=label, total=total, delay=DELAY) if _is_watched() else steps  # type: ignore[no-any-return]
+    return _bar(steps, desc=label, total=total, delay=DELAY) if _is_watched() else steps
 
 
 @contextmanager
@@ -59,9 +59,9 @@ def _is_watched() -> bool:
     return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
 
-def _bar(*steps: Iterable[Any], **options: Any) -> Any:
+def _bar(steps: Any = None, **options: Any) -> Any:
     from tqdm.auto import tqdm
 
     # tqdm draws nothing on a terminal that reports no size; this call then gives the usual one.
     columns, rows = (None, None) if "ipykernel" in sys.modules else shutil.get_terminal_size()
-    return tqdm(*steps, leave=False, ncols=columns, nrows=rows, **options)
+    return tqdm(steps, leave=False, ncols=columns, nrows=rows, **options)

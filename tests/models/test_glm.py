@@ -68,13 +68,13 @@ def test_a_flexible_fit_from_the_pilot_is_well_within_a_standard_error(monkeypat
     assert (drafted.rows, drafted.mean) == (exact.rows, pytest.approx(exact.mean))
 
 
-def test_a_level_that_the_pilot_saw_in_one_arm_alone_is_not_stepped_past(monkeypatch):
+def test_a_level_that_the_pilot_misjudged_is_not_stepped_past(monkeypatch):
     monkeypatch.setattr(samples, "PILOT_ROWS", 20_000)
     data = standard(60_000, 6)[1].assign(rare="no")
     names = [name for name in data if name not in ("t", "y")]
     in_pilot = data.index.isin(cg.estimate(standard(9, 6)[0], data).sample.pilot.whole("").row)
-    seen, unseen = data[in_pilot & (data["t"] == 0)], data[~in_pilot & (data["t"] == 1)]
-    data.loc[[*seen.index[:20], unseen.index[0]], "rare"] = "yes"
+    for arm, is_seen, rows in [(0, True, 150), (1, True, 1), (1, False, 3)]:
+        data.loc[data.index[(in_pilot == is_seen) & (data["t"] == arm)][:rows], "rare"] = "yes"
     sample = sample_of(data, names)
     drafted, exact = (fit.predict(sample.whole("")) for fit in drafted_and_exact(sample))
     np.testing.assert_allclose(drafted, exact, atol=0.01)
