@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
@@ -11,18 +13,24 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from causalgraph.errors import GraphError, listing, suggestion
-from causalgraph.graph import dot, drawing, formats
+from causalgraph.graph import dot, formats
 from causalgraph.graph.dag import UNNAMED, Dag, Independence, independencies, open_path
-from causalgraph.graph.declaration import Declaration
-from causalgraph.graph.layout import lay_out
+from causalgraph.graph.formats import MAX_TEXT, Declaration, check_limit
 
 if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.axes import Axes
 
+    from causalgraph.graph.drawing import Scene
+
 MAX_DRAWN_NODES = 500
 MAX_DRAWN_EDGES = 1_500
 ROLES = ("instrument", "mediator", "adjusted", "outcome", "treatment")
+
+_FILE_NAME = re.compile(r'[^\n{>";]*\.(dot|gv|dag|dagitty|txt|gml|graphml)', re.IGNORECASE)
+# GML's `graph [` is followed by a key and a value, with no `=` between them as DOT has.
+_GML = re.compile(r'(?:\s|#.*|\w++\s++(?:"[^"]*"|[\d.]+))*+graph\s*\[(?:\s|#.*)*+\w++\s*+[\["\d+-]')
+_GRAPHML = re.compile(r"\s*<(?:\?xml|!|graphml)")
 
 Names = str | Iterable[str]
 
@@ -51,7 +59,7 @@ class Graph:
     dag: Dag = field(compare=False)
 
     def __init__(self, source: Any, latent: Names = (), selected: Names = ()) -> None:
-        declared = formats.declare(source._declaration() if isinstance(source, Graph) else source)
+        declared = _declare(source)
         if not declared.nodes:
             raise GraphError("The graph is empty. Declare its edges, as in 'age -> weight'.")
         nodes, edges, bidirected = (
@@ -80,9 +88,7 @@ class Graph:
         if not isinstance(path, str | PathLike):
             raise GraphError(f"Graph.read takes a path, not {path!r}. For a graph, use Graph().")
         try:
-            return cls(
-                formats.from_file(Path(os.path.expanduser(path)), encoding), latent, selected
-            )
+            return cls(_from_file(Path(os.path.expanduser(path)), encoding), latent, selected)
         except GraphError as error:
             raise GraphError(f"{path}: {error}") from None
 
@@ -168,11 +174,11 @@ class Graph:
         `roles` maps "treatment", "outcome", "adjusted", "mediator" or "instrument" to nodes. The
         default is the graph's own marks.
         """
-        return drawing.to_svg(self._scene(roles))
+        return self._scene(roles).to_svg()
 
     def plot(self, ax: Axes | None = None, roles: Mapping[str, Names] | None = None) -> Axes:
         """The drawing of `to_svg`, on matplotlib axes."""
-        return drawing.plot(self._scene(roles), ax)
+        return self._scene(roles).plot(ax)
 
     @property
     def drawable(self) -> bool:
@@ -180,7 +186,9 @@ class Graph:
         edges = len(self.edges) + len(self.bidirected)
         return len(self.nodes) <= MAX_DRAWN_NODES and edges <= MAX_DRAWN_EDGES
 
-    def _scene(self, roles: Mapping[str, Names] | None = None) -> drawing.Scene:
+    def _scene(self, roles: Mapping[str, Names] | None = None) -> Scene:
+        from causalgraph.graph.drawing import lay_out
+
         if not self.drawable:
             raise GraphError(
                 f"A drawing is limited to {MAX_DRAWN_NODES} nodes and {MAX_DRAWN_EDGES:,} edges. "
@@ -201,9 +209,8 @@ class Graph:
         return self._repr_svg_()
 
     def __repr__(self) -> str:
-        links = [f"{a} -> {b}" for a, b in self.edges] + [
-            f"{a} <-> {b}" for a, b in self.bidirected
-        ]
+        links = [f"{a} -> {b}" for a, b in self.edges]
+        links += [f"{a} <-> {b}" for a, b in self.bidirected]
         hidden = f"; unmeasured: {listing(self.latent)}" if self.latent else ""
         return f"<Graph of {len(self.nodes)} nodes: {listing(links, 20) or 'no edges'}{hidden}>"
 
@@ -221,6 +228,58 @@ def require_graph(graph: object) -> None:
     """Raise unless this is a `Graph`, rather than the source of one."""
     if not isinstance(graph, Graph):
         raise GraphError(f"Expected a Graph, not a {type(graph).__name__}: use cg.Graph(source).")
+
+
+def _declare(source: Any) -> Declaration:
+    """What any source of `Graph` declares."""
+    if isinstance(source, Declaration):
+        return source
+    if isinstance(source, Graph):
+        return source._declaration()
+    if isinstance(source, PathLike) or (isinstance(source, str) and _FILE_NAME.fullmatch(source)):
+        raise GraphError(f"{str(source)!r} looks like a file's name. Use Graph.read for a file.")
+    if isinstance(source, str):
+        return _from_text(source.removeprefix("\ufeff"))
+    if _is_instance(source, "networkx", "Graph"):
+        return formats.from_networkx(source)
+    if _is_instance(source, "pydot", "Graph"):
+        return _from_text(source.to_string())
+    if isinstance(source, Iterable) and not isinstance(source, bytes | Mapping):
+        return formats.from_pairs(source)
+    raise GraphError(
+        f"A graph cannot be made from a {type(source).__name__}. Give DOT or dagitty text, a list "
+        "of (cause, effect) pairs, a networkx.DiGraph or a pydot.Dot."
+    )
+
+
+def _from_file(path: Path, encoding: str | None) -> Declaration:
+    from causalgraph.io import decode
+
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_TEXT + 1)
+        check_limit(len(raw), MAX_TEXT, "bytes in a file")
+        text = decode(raw, encoding)
+    except (OSError, ValueError) as error:
+        raise GraphError(
+            f"Cannot read the file: {getattr(error, 'strerror', error)}. "
+            "Give the path of a graph saved as UTF-8 text."
+        ) from None
+    return _from_text(text, path.suffix.lower())
+
+
+def _from_text(text: str, suffix: str = "") -> Declaration:
+    check_limit(len(text), MAX_TEXT, "characters of text")
+    if suffix == ".gml" or _GML.match(text):
+        return formats.from_markup(text, "GML")
+    if suffix == ".graphml" or _GRAPHML.match(text):
+        return formats.from_markup(text, "GraphML")
+    return formats.from_old_dagitty(text) or dot.from_dot(text)
+
+
+def _is_instance(source: object, module: str, name: str) -> bool:
+    """Whoever holds such an object has imported its library, so there is no need to."""
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))
 
 
 def _named(nodes: Iterable[str]) -> tuple[str, ...]:

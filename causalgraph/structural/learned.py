@@ -17,7 +17,7 @@ from causalgraph.diagnostics.positivity import REFUSE_ABOVE, WARN_ABOVE, least_c
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, DataError, NotIdentifiable, OverlapError, listing
 from causalgraph.graph import Graph
-from causalgraph.graph.declaration import Declaration
+from causalgraph.graph.formats import Declaration
 from causalgraph.models import Auto
 from causalgraph.models.fitted import Family, Fitted, Given, Response, classes
 from causalgraph.models.glm import Glm

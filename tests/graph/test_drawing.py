@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 import causalgraph as cg
-from causalgraph.graph.layout import lay_out
+from causalgraph.graph.drawing import lay_out
 
 COVARIATES = [f"a covariate with a rather long name, number {i}" for i in range(40)]
 GRAPHS = {
