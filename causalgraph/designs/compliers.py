@@ -29,16 +29,26 @@ Pieces = tuple[tuple[float, float], ...]  # disjoint ranges, in order
 USABLE_F = 10  # below this first-stage F, the estimate itself is badly biased
 
 
+@dataclass(frozen=True, kw_only=True)
+class _WeakInterval(Interval):
+    """An interval that spans Anderson and Rubin's confidence set."""
+
+    pieces: Pieces
+
+
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class ComplierEffect(Effect):
-    """An effect on those whose treatment something else moved.
+    """An effect on those whose treatment something else moved. A subclass has `first_stage_f`."""
 
-    `confidence_set` holds the ranges of effects that the data allow, and `ci` spans them.
-    """
+    @property
+    def confidence_set(self) -> Pieces:
+        """The ranges of effects that the data allow, which `ci` spans."""
+        return self.inference.pieces if isinstance(self.inference, _WeakInterval) else (self.ci,)
 
-    first_stage_f: float | None  # None where the treatment is decided outright
-    confidence_set: Pieces
-    is_weak: bool  # then the set is Anderson and Rubin's
+    @property
+    def is_weak(self) -> bool:
+        """Whether the interval is Anderson and Rubin's, in any of the imputations."""
+        return any(isinstance(each.inference, _WeakInterval) for each in self.imputed or [self])
 
     def sentence(self) -> str:
         if np.isfinite(self.ci).all():
@@ -177,7 +187,7 @@ class Moments:
 
 def weak_inference(
     usual: Interval, moments: Moments, critical: float, tail: Callable[[float], float]
-) -> tuple[Interval, Pieces, str]:
+) -> tuple[Interval, str]:
     """The usual inference with Anderson and Rubin's set in its place, and the set in words."""
     pieces = moments.accepted(critical)
     p_value = tail(moments.against_zero(pieces))
@@ -198,7 +208,8 @@ def weak_inference(
         words += listing(f"{number(below[1])} to {number(above[0])}" for below, above in gaps)
     elif np.isinf(ci).all():
         words += "; it rules out no effect at all"
-    return replace(usual, ci=ci, p_value=p_value, kind="Anderson-Rubin"), pieces, words
+    found = replace(usual, ci=ci, p_value=p_value, kind="Anderson-Rubin")
+    return _WeakInterval(**vars(found), pieces=pieces), words
 
 
 def wald_statistic(values: Floats, covariance: Floats) -> Floats:

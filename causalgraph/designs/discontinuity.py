@@ -21,7 +21,6 @@ from causalgraph.designs.compliers import (
     USABLE_F,
     ComplierEffect,
     Moments,
-    Pieces,
     require_difference,
     treatment_amount,
     weak_inference,
@@ -138,10 +137,9 @@ class LocalPolynomial(Method):
         se = float(np.linalg.norm(influence))
         kind = "robust bias-corrected" + ("" if robust.kind == WALD else f" {robust.kind}")
         interval = replace(robust, value=value, se=se, kind=kind)
-        pieces: Pieces = (interval.ci,)
         caveats = [*rows.caveats, *_caveats(design, sides, window, se)]
-        if is_weak := strength is not None and strength < USABLE_F and bool(se):
-            interval, pieces, words = _anderson_rubin(interval, jump, options.level)
+        if strength is not None and strength < USABLE_F and se:
+            interval, words = _anderson_rubin(interval, jump, options.level)
             text = (
                 f"{design.treatment} jumps by only {number(jump.fitted[1], 3)} at the cutoff (F = "
                 f"{number(strength or 0, 3)}), too weak for the usual interval. This one is "
@@ -161,8 +159,6 @@ class LocalPolynomial(Method):
             result=partial(
                 DiscontinuityEffect,
                 first_stage_f=strength,
-                confidence_set=pieces,
-                is_weak=is_weak,
                 window=window,
                 sides=sides,
                 gradient=gradient,
@@ -192,6 +188,7 @@ class DiscontinuityEffect(ComplierEffect):
         **Effect.plot_kinds,
     }
 
+    first_stage_f: float | None  # None where the treatment is decided outright
     window: Window
     sides: Sides
     gradient: Floats  # of the effect, by the jumps in the outcome and any treatment
@@ -252,7 +249,7 @@ def _wald_ratio(jump: Jump, sides: Sides, treatment: str) -> tuple[float, Floats
     return outcome / moved, np.array([1, -outcome / moved]) / moved, strength
 
 
-def _anderson_rubin(usual: Interval, jump: Jump, level: float) -> tuple[Interval, Pieces, str]:
+def _anderson_rubin(usual: Interval, jump: Jump, level: float) -> tuple[Interval, str]:
     """Test each effect by the corrected jump in outcome - effect * treatment (Noack and Rothe)."""
     gradient = np.array([[1, -usual.value], [0, 1]])
     residual, treatment = gradient @ jump.corrected[:, None]

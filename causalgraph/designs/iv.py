@@ -19,7 +19,6 @@ from causalgraph.designs.compliers import (
     USABLE_F,
     ComplierEffect,
     Moments,
-    Pieces,
     require_difference,
     treatment_amount,
     wald_statistic,
@@ -137,13 +136,6 @@ class TwoStage(Method):
         return replace(fit, comparison=comparison, population=population, caveats=caveats)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _WeakInterval(Interval):
-    """An interval that spans Anderson and Rubin's confidence set."""
-
-    pieces: Pieces
-
-
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class InstrumentEffect(ComplierEffect):
     """The effect on compliers: those whose treatment the instruments move."""
@@ -157,21 +149,11 @@ class InstrumentEffect(ComplierEffect):
     has_arms: ClassVar[bool] = True
 
     fit: InstrumentFit
-    first_stage_f: float
 
-    @staticmethod
-    def of(*, fit: InstrumentFit, inference: Interval, **rest: Any) -> InstrumentEffect:
-        """The effect, from what the pipeline found."""
-        return InstrumentEffect(
-            fit=fit,
-            inference=inference,
-            first_stage_f=fit.strength[0],
-            confidence_set=inference.pieces
-            if isinstance(inference, _WeakInterval)
-            else (inference.ci,),
-            is_weak=isinstance(inference, _WeakInterval),
-            **rest,
-        )
+    @property
+    def first_stage_f(self) -> float:
+        """The robust Wald statistic of the instruments, over their number."""
+        return self.fit.strength[0]
 
     @property
     def effective_f(self) -> float:
@@ -218,7 +200,7 @@ class InstrumentFit(Fit):
     first stage as its own F test does.
     """
 
-    result: Any = InstrumentEffect.of
+    result: Any = InstrumentEffect
     joint: Estimates
     net_columns: ByRow  # the treatment, the outcome and the predicted treatment, net of covariates
     positivity: Callable[[], Support]
@@ -286,13 +268,12 @@ class InstrumentFit(Fit):
         robust_f, effective_f = self.strength
         remark = f"The first stage's F is {number(robust_f, 3)}"
         if interval.se and (weakness := self._weakness()):
-            interval, pieces, words = weak_inference(
+            interval, words = weak_inference(
                 interval,
                 self.moments,
                 self.critical(options.level),
                 lambda statistic: self.tail(statistic, self.count),
             )
-            interval = _WeakInterval(**vars(interval), pieces=pieces)
             remark += f", {weakness}. This one is {words}"
         else:
             interval = self._if_strong(interval, options.level)
@@ -406,7 +387,7 @@ def least_squares(
         raise _unmoved(sample, instruments)
 
     def net_columns(block: Block) -> Floats:
-        return np.vstack([left(block)[:2], slope.prediction @ left(block)])
+        return np.vstack([left(block)[:2], slope.predicted(block)])
 
     def influence(block: Block) -> Floats:
         (t, y, moved), z = net_columns(block), slope.instruments.T @ left(block) * block.w

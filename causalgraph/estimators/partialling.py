@@ -12,11 +12,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, combinations_of, times
 from causalgraph.data.sample import Sample
 from causalgraph.data.strata import SCRAMBLE
 from causalgraph.diagnostics.chances import treatment_response
@@ -28,7 +28,7 @@ from causalgraph.inference.covariance import Covariance, cluster_ways, sandwich
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import Interval, wald
 from causalgraph.models import Linear, Logit, Spline
-from causalgraph.models.basis import Basis, Term, read_terms
+from causalgraph.models.basis import Basis, Design, Term, read_terms
 from causalgraph.models.fitted import Family, Fitted, Given, Logistic, Response, Summary, summarise
 from causalgraph.models.fixed_effects import FixedEffects, Tally, reciprocal
 from causalgraph.models.model import AnyModel, Frozen, Model, Plain, fit_models, is_flexible
@@ -180,7 +180,7 @@ def _row(values: ByRow, at: int, block: Block) -> Floats:
 
 
 def _weight(block: Block) -> Floats:
-    return block.w * block.r
+    return times(block.w, block.r)
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,9 +200,11 @@ class Residuals:
     singletons: int  # rows that are alone in a level, and so are fitted exactly
 
     def __call__(self, block: Block) -> Floats:
-        return block.remembered(
-            self, lambda: self.less_effects(block) - self.coef @ self.controls.design(block)
-        )
+        def compute() -> Floats:
+            explained = combinations_of(self.coef, self.controls.design(block))
+            return self.less_effects(block) - explained
+
+        return block.remembered(self, compute)
 
     def less_effects(self, block: Block) -> Floats:
         """The columns less their fixed effects, with what the terms explain left in."""
@@ -251,46 +253,40 @@ def partial_out(sample: Sample, controls: Controls, columns: ByRow, count: int) 
     pairs, given = list(combinations(sizes, 2)), sample.n_given
     ways = cluster_ways(sample) if sizes else []
 
-    def part(block: Block) -> tuple[Any, ...]:
-        design, weight, codes = (
-            controls.design(block, columns(block)),
-            _weight(block),
-            block.columns,
-        )
-        weighted, used = design * weight, block.r > 0
+    def part(block: Block) -> tuple[Floats, Floats, tuple[Tally, ...], tuple[Tally, ...]]:
+        design, weight = controls.design(block, columns(block)), _weight(block)
         # A mark of 1 counts rows, and a number drawn for each cluster shows what is nested in it.
+        used, codes = block.r > 0, block.columns
         marks = np.array([used, *(way(block) * SCRAMBLE * used for way in ways)], float)
-        return (
-            weighted @ design.T,
-            np.vecdot(marks, marks),
-            tuple(Tally.by_level(codes[name], weighted, size) for name, size in sizes.items()),
-            tuple(Tally.by_level(codes[name], marks, size) for name, size in sizes.items()),
-            tuple(
-                Tally.by_pair(codes[a], codes[b], weight, (sizes[a], sizes[b]), given)
-                for a, b in pairs
-            ),
+        gram, by_level = Design(design).gram(weight), []
+        if sizes:
+            values = np.vstack([times(design, weight), marks]).T.copy()
+            by_level = [Tally.by_level(codes[name], values, size) for name, size in sizes.items()]
+        by_pair = (
+            Tally.by_pair(codes[a], codes[b], weight, (sizes[a], sizes[b]), given) for a, b in pairs
         )
+        return gram, np.vecdot(marks, marks), tuple(by_level), tuple(by_pair)
 
-    def tables(keys: Any, tallies: Sequence[Tally]) -> dict[Any, Any]:
-        return {key: tally.table() for key, tally in zip(keys, tallies, strict=True)}
-
-    gram, mark_squares, by_level, marks, by_pair = sample.sum(part)
-    sums, squares = tables(sizes, by_level), np.diag(gram)
-    fixed = FixedEffects({name: each[0] for name, each in sums.items()}, tables(pairs, by_pair))
+    gram, mark_squares, by_level, by_pair = sample.sum(part)
+    squares, sums, marks = np.diag(gram), {}, {}
+    for name, tally in zip(sizes, by_level, strict=True):
+        sums[name], marks[name] = np.hsplit(tally.table(), [len(gram)])
+    shared = {pair: tally.table() for pair, tally in zip(pairs, by_pair, strict=True)}
+    fixed = FixedEffects({name: each[:, 0] for name, each in sums.items()}, shared)
     effects = fixed.solve(sums, squares)
-    within = gram - sum(sums[name] @ effects[name].T for name in sizes)
+    within = gram - sum(sums[name].T @ effects[name] for name in sizes)
     centred = within if sizes else gram - np.outer(gram[0], gram[0]) / gram[0, 0]
 
     terms, own = slice(None, -count), slice(-count, None)
     axes = _orthonormal(within[terms, terms], squares[terms])
     along = within[own, terms] @ axes
     coef = along @ axes.T
-    singletons, rank, nested = _count_effects(sample, fixed, tables(sizes, marks), mark_squares)
+    singletons, rank, nested = _count_effects(sample, fixed, marks, mark_squares)
     return Residuals(
         controls,
         columns,
         coef,
-        effects={name: each[own] - coef @ each[terms] for name, each in effects.items()},
+        effects={name: each.T[own] - coef @ each.T[terms] for name, each in effects.items()},
         squares=squares[own],
         within=centred[own, own],
         products=within[own, own] - along @ along.T,
@@ -307,11 +303,11 @@ def _count_effects(
     """The singletons, the other independent fixed effects, and those nested in the clusters."""
 
     def is_nested(sums: Floats) -> bool:
-        between = sums[1:] ** 2 @ reciprocal(sums[0])
+        between = reciprocal(sums[:, 0]) @ sums[:, 1:] ** 2
         return bool((between > squares[1:] * (1 - _REDUNDANT)).any())
 
     def singletons(names: Sequence[str]) -> int:
-        alone = {name: is_alone for name in names if (is_alone := marks[name][0] == 1).any()}
+        alone = {name: is_alone for name in names if (is_alone := marks[name][:, 0] == 1).any()}
         if len(alone) < 2:
             return sum(int(each.sum()) for each in alone.values())
 
@@ -379,15 +375,18 @@ class Slope:
             1 - self.explained / (self.prediction @ self.residuals.within @ self.prediction)
         )
 
+    def predicted(self, block: Block) -> Floats:
+        """Each row's treatment as the first stage predicts it, net of the controls."""
+        return combinations_of(self.prediction[None], self.residuals(block))
+
     def influence(self, block: Block) -> Floats:
         """Each row's influence on the slope."""
-        left = self.residuals(block)
-        error = left[1] - self.value * left[0]
-        return (self.prediction[None] / self.explained) @ left * error * _weight(block)  # type: ignore[no-any-return]
+        t, y, *_ = self.residuals(block)
+        return times(self.predicted(block) * (y - self.value * t), _weight(block)) / self.explained
 
     def leverage(self, block: Block) -> Floats:
         """Each row's leverage on the slope, on any scale."""
-        return _weight(block) * (self.prediction[None] @ self.residuals(block)) ** 2
+        return times(self.predicted(block) ** 2, _weight(block))
 
     def models(self) -> dict[str, list[Fitted]]:
         """The treatment's and the outcome's nuisance models: those that chose terms, if any did."""

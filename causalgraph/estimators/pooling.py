@@ -105,8 +105,6 @@ def pooled(effects: Sequence[Effect]) -> Effect:
         "groups": {},
         "groups_p_values": {},
     }
-    if "confidence_set" in own:
-        own["confidence_set"] = (interval.ci,)
     kind: Any = type(first)
     whole = _pooled_class(kind)(**own)
     groups = {key: pooled([each.groups[key] for each in effects]) for key in keys}

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from causalgraph.data.block import Array, Floats, Ints, sums_by, total
+from causalgraph.data.block import Array, Floats, Ints, total
 from causalgraph.errors import MethodError, listing
 
 _TOLERANCE = 1e-11  # on the gradient, as a share of a column's norm
@@ -28,9 +28,9 @@ class Tally:
 
     Rows wait until they are as many as the table is large, which keeps the whole sum linear.
 
-    >>> one = Tally.by_level(np.array([2, 0, 2]), np.array([[1.0, 2.0, 3.0]]), 3)
-    >>> (one + one).table()
-    array([[4., 0., 8.]])
+    >>> one = Tally.by_level(np.array([1, 0, 1]), np.array([[1.0], [2.0], [3.0]]), 2)
+    >>> (one + one).table().tolist()
+    [[4.0], [8.0]]
     """
 
     tabulate: Callable[..., Any]
@@ -40,8 +40,8 @@ class Tally:
 
     @staticmethod
     def by_level(codes: Ints, values: Floats, count: int) -> Tally:
-        """The sums of each row of `values` within each of `count` levels."""
-        return Tally(partial(sums_by, count=count), count, [(codes, values)])._settled()
+        """The sums of each column of `values` within each of `count` levels."""
+        return Tally(partial(_level_sums, count), count, [(codes, values)])._settled()
 
     @staticmethod
     def by_pair(a: Ints, b: Ints, weight: Floats, shape: tuple[int, int], rows: int) -> Tally:
@@ -59,7 +59,7 @@ class Tally:
         """The sums of all rows."""
         if len(self.waiting) < 2:
             return total([self.done, *(self.tabulate(*rows) for rows in self.waiting)])
-        rows = (np.concatenate(each, axis=-1) for each in zip(*self.waiting, strict=True))
+        rows = (np.concatenate(each) for each in zip(*self.waiting, strict=True))
         return total([self.done, self.tabulate(*rows)])
 
     def _settled(self) -> Tally:
@@ -67,6 +67,17 @@ class Tally:
             return self
         table = self.table()
         return Tally(self.tabulate, max(self.size, getattr(table, "nnz", 0)), [], table)
+
+
+def _indicators(codes: Ints, count: int) -> Any:
+    """A sparse matrix with a row for each level and a column for each code."""
+    from scipy.sparse import csc_array
+
+    return csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (count, len(codes)))
+
+
+def _level_sums(count: int, codes: Ints, values: Floats) -> Any:
+    return _indicators(codes, count) @ values
 
 
 def _dense_table(shape: tuple[int, int], cells: Ints, weight: Floats) -> Array:
@@ -91,9 +102,9 @@ class FixedEffects:
     shared: Mapping[tuple[str, str], Any]  # the cross table of each pair, in that order
 
     def solve(self, sums: Mapping[str, Floats], squares: Floats) -> dict[str, Floats]:
-        """Each level's effect on some columns, from their sums by level and sums of squares."""
+        """The effects, [level, column], from the columns' sums by level and sums of squares."""
         if len(sums) < 2:
-            return {name: sums[name] * reciprocal(self.weights[name]) for name in sums}
+            return {name: sums[name] * reciprocal(self.weights[name])[:, None] for name in sums}
         from scipy.sparse.linalg import LinearOperator, cg
 
         first, *rest = self.weights
@@ -120,8 +131,8 @@ class FixedEffects:
             spilled: Floats = root * np.vstack([of_others(name, effects) for name in rest])
             return vector + spilled.ravel()
 
-        alone = {first: inverse * sums[first].T}
-        left = np.vstack([sums[name].T - of_others(name, alone) for name in rest])
+        alone = {first: inverse * sums[first]}
+        left = np.vstack([sums[name] - of_others(name, alone) for name in rest])
         target = (left * root * reciprocal(norms)).ravel()
         system = LinearOperator((len(target), len(target)), times, dtype=float)
         vector, failed = cg(system, target, rtol=0, atol=_TOLERANCE, maxiter=_MOST_STEPS)
@@ -130,7 +141,7 @@ class FixedEffects:
                 f"The fixed effects of {listing(self.weights)} did not converge: too few rows link "
                 "their levels. Group the levels of one of them."
             )
-        return {n: (each * norms + alone.get(n, 0)).T for n, each in effects_at(vector).items()}
+        return {n: each * norms + alone.get(n, 0) for n, each in effects_at(vector).items()}
 
     def rank(self, names: Collection[str]) -> int:
         """How many independent indicators these categories have.
@@ -146,7 +157,7 @@ class FixedEffects:
         )
 
     def _linked_groups(self, wider: str, name: str) -> int:
-        from scipy.sparse import csc_array
+        from scipy.sparse import csr_array
         from scipy.sparse.csgraph import connected_components
 
         # Each wider level links all the levels that it meets with one of them.
@@ -155,10 +166,9 @@ class FixedEffects:
             chosen = table.argmax(axis=1)
         else:
             chosen = table.indices.take(table.indptr[:-1], mode="clip")
-        starts = np.arange(len(chosen) + 1)
-        links = csc_array((np.ones(len(chosen)), chosen, starts), table.shape[::-1]).tocsr() @ table
+        links = _indicators(chosen, table.shape[1]).tocsr() @ table
         unused = np.count_nonzero(self.weights[name] == 0)
-        return int(connected_components(links > 0, directed=False)[0] - unused)
+        return int(connected_components(csr_array(links), directed=False)[0] - unused)
 
 
 def reciprocal(values: Floats) -> Floats:

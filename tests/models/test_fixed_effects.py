@@ -20,12 +20,12 @@ def test_the_fit_and_the_rank_are_those_of_the_indicators(seed, rows):
         for a, b in combinations(sizes, 2)
     }
     fixed = FixedEffects(weights, shared)
-    sums = {n: np.bincount(codes[n], weight * y, size)[None] for n, size in sizes.items()}
+    sums = {n: np.bincount(codes[n], weight * y, size)[:, None] for n, size in sizes.items()}
     effects = fixed.solve(sums, np.array([weight @ y**2]))
 
     root = np.sqrt(weight)
     design = np.hstack([np.eye(size)[codes[n]] for n, size in sizes.items()]) * root[:, None]
-    fitted = sum(effects[name][0, codes[name]] for name in sizes)
+    fitted = sum(effects[name][codes[name], 0] for name in sizes)
     np.testing.assert_allclose(
         fitted * root, design @ np.linalg.lstsq(design, y * root)[0], atol=1e-7
     )
