@@ -153,6 +153,15 @@ class Sample:
             vars(wider).update(_pilot=pilot, _totals=self._totals)
         return wider
 
+    def with_covariates(self, names: Iterable[str]) -> Sample:
+        """The sample with other covariates, whose rows need not be counted or drawn from again."""
+        other = replace(self, covariates=tuple(names))
+        if "_totals" in vars(self):
+            vars(other).update(_totals=self._totals)
+        if "_pilot" in vars(self):
+            vars(other).update(_pilot=self._pilot.with_covariates(other.covariates))
+        return other
+
     def with_treatment(self) -> Sample:
         """The sample with its treatment as one more covariate."""
         return self.with_column(self.treatment, lambda block: block.t, self.arms)

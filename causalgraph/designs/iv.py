@@ -28,7 +28,7 @@ from causalgraph.diagnostics.chances import TARGETS, chances, recalibrated
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.display import plots
 from causalgraph.display.text import number
-from causalgraph.errors import Caveat, DataError, MethodError, OverlapError, advised, listing
+from causalgraph.errors import Caveat, DataError, MethodError, listing
 from causalgraph.estimators.aipw import fit_outcomes, largest_weight, weighted
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Fit, Method, Options, Request, whose_rows
@@ -117,7 +117,7 @@ class TwoStage(Method):
         estimand, options, model = request.estimand, request.options, self.covariates
         instruments, is_linear = tuple(estimand.instruments), isinstance(model, Linear)
         amount, comparison = treatment_amount(sample, options)
-        sample = replace(sample, covariates=tuple(estimand.adjustment))
+        sample = sample.with_covariates(estimand.adjustment)
         offered = None
         if len(instruments) == 1 and not is_linear:
             offered = _with_instrument_as_arms(modelled(sample), instruments[0])
@@ -493,7 +493,7 @@ def _doubly_robust(
         values=values[:1],
         joint=Estimates(values, offered, influence, reduced_form.estimates.weights),
         net_columns=net_columns,
-        positivity=lambda: _InstrumentSupport.of(reduced_form.support()[0], offered.treatment),
+        positivity=lambda: _for_instrument(reduced_form.support()[0], offered.treatment),
         nuisance={
             "instrument": [found.fitted],
             "treatment": [fit for fit in uptakes.values() if not isinstance(fit, Given)],
@@ -541,29 +541,17 @@ def _fit_uptakes(
     return fits
 
 
-class _InstrumentSupport(Support):
-    """The share of rows that could hardly have had one of the instrument's levels."""
-
-    @staticmethod
-    def of(found: Support, instrument: str) -> Support:
-        """The support of the instrument's arms, in an instrument's words."""
-        share, others = found.unsupported, {"target='weighted'": "weighted"}
-        finding = (
-            f"for {share:.1%} of the rows, the covariates all but decide the instrument "
-            f"{instrument!r}"
-        )
-        return _InstrumentSupport(
-            share, finding, found.cause, _OTHER_INSTRUMENT, alternatives=others
-        )
-
-    def caveat(self) -> Caveat:
-        text = f"Overlap is thin: {self.finding}, so the estimate leans on the models there."
-        advice = " target='weighted' gives such rows little weight."
-        return Caveat(advised(f"{text} {self.cause}".rstrip(), advice), "positivity")
-
-    def refusal(self, way_out: str = "") -> OverlapError:
-        text = f"The effect on all compliers cannot be estimated: {self.finding}."
-        return OverlapError(" ".join(filter(None, [text, self.cause, way_out or self.way_out])))
+def _for_instrument(support: Support, name: str) -> Support:
+    """The support of an instrument's two levels, in an instrument's words."""
+    return replace(
+        support,
+        finding=f"for {support.unsupported:.1%} of the rows, the covariates all but decide the "
+        f"instrument {name!r}",
+        way_out=_OTHER_INSTRUMENT,
+        alternatives={"target='weighted'": "weighted"},
+        advice="target='weighted' gives such rows little weight.",
+        headline="The effect on all compliers cannot be estimated",
+    )
 
 
 def _unmoved(sample: Sample, instruments: tuple[str, ...]) -> DataError:

@@ -45,6 +45,8 @@ class Support:
     limits: tuple[float, float] = (WARN_ABOVE, REFUSE_ABOVE)
     # Other targets, and trimming, that the same scores would support: as keyword and value.
     alternatives: Mapping[str, str | float] | None = field(default=None, compare=False)
+    advice: str = "See .overlap(); trimming or target='ato' leaves such rows out."
+    headline: str = ""  # starts a refusal that is not about comparing two groups
 
     @property
     def is_thin(self) -> bool:
@@ -58,9 +60,8 @@ class Support:
 
     def caveat(self) -> Caveat:
         """The warning for thin support."""
-        advice = " See .overlap(); trimming or target='ato' leaves such rows out."
         text = f"Overlap is thin: {self.finding}, so the estimate leans on the models there."
-        advice *= self.alternatives is not None
+        advice = "" if self.alternatives is None else f" {self.advice}"
         return Caveat(advised(f"{text} {self.cause}".rstrip(), advice), "positivity")
 
     def refusal(self, way_out: str = "") -> OverlapError:
@@ -68,6 +69,7 @@ class Support:
         text = (
             f"The groups cannot be compared: {self.finding}, and the limit is {self.limits[1]:.0%}."
         )
+        text = f"{self.headline}: {self.finding}." if self.headline else text
         return OverlapError(" ".join(filter(None, [text, self.cause, way_out or self.way_out])))
 
 

@@ -25,7 +25,7 @@ from causalgraph.diagnostics.positivity import (
     separating_columns,
 )
 from causalgraph.display.text import number
-from causalgraph.errors import DataError, OverlapError, listing
+from causalgraph.errors import DataError, listing
 from causalgraph.models import Spline
 from causalgraph.models.basis import Basis, Learned, features_of, rank, whitener
 from causalgraph.models.fitted import Family, Fitted, Logistic, Response, Rows
@@ -203,14 +203,6 @@ class _Density:
         return self.height.take(below) + (place - below) * rises.take(below)  # type: ignore[no-any-return]
 
 
-class DoseSupport(Support):
-    """Positivity for a dose, which has no groups to name."""
-
-    def refusal(self, way_out: str = "") -> OverlapError:
-        text = f"The data cannot give this effect: {self.finding}."
-        return OverlapError(" ".join(filter(None, [text, self.cause, self.way_out])))
-
-
 @dataclass(frozen=True, eq=False)
 class DoseScore:
     """The fitted distribution of the dose."""
@@ -291,7 +283,7 @@ class Positivity:
         if at is not None and (outside := [f"{dose:g}" for dose in at[~self.doses.hold(at)]]):
             low, high = map(number, self.doses.sorted[[0, -1]])
             finding = f"too few rows have {name} near {listing(outside)}"
-            return DoseSupport(1, finding, f"The doses run from {low} to {high}.", self._way_out())
+            return _lacking(1, finding, f"The doses run from {low} to {high}.", self._way_out())
         shares = self.unsupported(at)
         if (share := float(shares.max())) <= WARN_ABOVE:
             return Support(share)
@@ -299,12 +291,12 @@ class Positivity:
         if at is None:
             finding = f"{share:.1%} of the rows are like others that all have the same dose"
             way_out = "Use PartiallyLinear(), which is about the rows whose dose could vary."
-            return DoseSupport(share, finding, cause, way_out)
+            return _lacking(share, finding, cause, way_out)
         thin = at[shares > (REFUSE_ABOVE if share > REFUSE_ABOVE else WARN_ABOVE)]
         shown = f"up to {share:.1%}" if len(thin) > 1 else f"{share:.1%}"
         near = listing((f"{dose:.4g}" for dose in thin), 4)
         finding = f"{shown} of the rows have almost no counterpart with {name} near {near}"
-        return DoseSupport(share, finding, cause, self._way_out() if share > REFUSE_ABOVE else "")
+        return _lacking(share, finding, cause, self._way_out() if share > REFUSE_ABOVE else "")
 
     def grid(self) -> tuple[Floats, tuple[str, ...]]:
         """The default doses of a curve, and a note if some are left out for lack of support."""
@@ -313,7 +305,7 @@ class Positivity:
             if len(grid) and (support := self.support(grid)).is_lacking:
                 raise support.refusal()
             finding = f"no two values of {self.sample.treatment!r} have enough rows near them"
-            raise DoseSupport(1, finding, "", self._way_out()).refusal()
+            raise _lacking(1, finding, "", self._way_out()).refusal()
         cut = len(grid) - len(kept)
         note = f"{cut} doses are left out: too many rows have almost no counterpart near them."
         return kept, (note,) if cut else ()
@@ -384,9 +376,13 @@ class Positivity:
         return [name for name in names if decides(block.columns[name])]
 
 
+def _lacking(share: float, finding: str, cause: str, way_out: str) -> Support:
+    return Support(share, finding, cause, way_out, headline="The data cannot give this effect")
+
+
 def _decided(sample: Sample, columns: list[str]) -> Support:
     finding = f"the dose {sample.treatment!r} is all but decided by {listing(columns)}"
-    return DoseSupport(1, finding, "", "Use data in which similar rows got different doses.")
+    return _lacking(1, finding, "", "Use data in which similar rows got different doses.")
 
 
 def _predictors(sample: Sample) -> list[str]:

@@ -115,8 +115,7 @@ def unmodelled(sample: Sample) -> list[str]:
 def modelled(sample: Sample) -> Sample:
     """The sample with only the covariates that a nuisance model can take."""
     wide = unmodelled(sample)
-    kept = tuple(name for name in sample.covariates if name not in wide)
-    return replace(sample, covariates=kept) if wide else sample
+    return sample.with_covariates(n for n in sample.covariates if n not in wide) if wide else sample
 
 
 def _given_controls(terms: Sequence[Term], sample: Sample) -> Controls:
