@@ -6,16 +6,18 @@ the regressions are solved at once (Imbens and Rubin 2015). A score equal to a c
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import ClassVar, Literal
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, Floats, Ints, Mask, sums_by
+from causalgraph.data.block import Block, Floats, Ints, Mask, is_ones, sums_by, times
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import Target, chances
+from causalgraph.diagnostics.chances import Target, chances, log_odds
 from causalgraph.display.tables import Captioned
 from causalgraph.errors import Caveat, MethodError, listing, require_choice, require_whole
 from causalgraph.estimators.adjustment import AdjustingMethod
@@ -24,11 +26,16 @@ from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task, Trim, no_overlap, score_stage, scored
 from causalgraph.inference.estimates import Parts
 from causalgraph.models import Auto
-from causalgraph.models.basis import Basis, features_of, whitener
+from causalgraph.models.basis import NUMBER, Basis, features_of, whitener
 from causalgraph.models.fitted import Fitted
 from causalgraph.models.model import AnyModel, in_words
 
 _MOST_LEVELS_WITHIN = 60
+_MOST_STRATA = 2000
+_LEAST_IN_ARM = 4
+_ROWS_PER_COEFFICIENT = 5
+# Their places among a row's values, and so in a stratum's matrix of products.
+_FEATURES, _ARM, _OUTCOME = slice(-2), -2, -1
 _FINE_STRATA_ROWS = 1500  # from here on, "auto" strata leave no bias that matters
 
 
@@ -72,14 +79,24 @@ class Stratification(AdjustingMethod):
         columns = sample.covariates if self.adjust else ()
         wide = [name for name in columns if len(sample.levels.get(name, ())) > _MOST_LEVELS_WITHIN]
         features = [f for name in columns if name not in wide for f in features_of((name,), sample)]
-        size = len(sample.informative) + 2 if self.adjust and self.strata == "auto" else 2
-        cuts = cut_points(sample, score, task.target, self.strata, size)
-        basis = Basis((), tuple(features), sample.centres)
-        strata = Strata(score, cuts, basis, task.target, sample.centres[sample.outcome])
-        is_given = self.strata != "auto" and self.is_textbook
-        fit = _fit(
-            sample, task, strata, is_given and not (sample.is_weighted or sample.is_clustered)
-        )
+        # The arm and the outcome come last, and then copies to fill up: BLAS likes rows in fours.
+        features += [((sample.treatment, 1),), ((sample.outcome, NUMBER),)]
+        width = 1 + len(features)
+        basis = Basis((), (*features, *features[-1:] * (-width % 4)), sample.centres)
+        ranked, order = _ranked(sample.for_quantiles(), score)
+        # Rows that are alike get scores that differ by rounding, and must stay together.
+        cuts = self._cuts(sample, ranked, task.target)
+        cuts = np.unique(cuts + 1e-9 * cuts * (1 - cuts) + 1e-15)
+        cuts = _filled(cuts, ranked) if self.strata == "auto" else cuts
+        strata = _Strata(score, cuts, basis, width, sample.spare_name("stratum"))
+        if sample.is_streamed:
+            sample = sample.map(strata.in_order)
+        else:
+            sizes = np.diff([0, *ranked.y.searchsorted(cuts, "right"), len(order)])
+            block = sample.whole("Stratification").take(order)
+            codes = np.arange(len(sizes)).repeat(sizes)
+            sample = sample.with_rows(block.with_column(strata.column, codes))
+        fit = self._fit(sample, task, strata)
         if not self.is_textbook:
             # Such a score balances bends that the regressions miss, which the error must credit.
             fit = replace(fit, first_stages=(score_stage(score, task.target),))
@@ -91,117 +108,95 @@ class Stratification(AdjustingMethod):
         ]
         return replace(fit, notes=(*fit.notes, *notes)).scored(found)
 
+    def _cuts(self, sample: Sample, ranked: Block, target: Target) -> Floats:
+        scores, weight = ranked.y, target.weight(ranked)
+        if self.strata == "adaptive":
+            return _adaptive_cuts(scores, ranked.t == 1, len(sample.informative) + 1)
+        if self.strata != "auto":
+            if self.strata > _MOST_STRATA:
+                raise MethodError(
+                    f"The limit is {_MOST_STRATA:,} strata. Ask for fewer, or for 'auto'."
+                )
+            return _quantiles(scores, weight, np.arange(1, self.strata) / self.strata)
+        # A stratum's bias grows with its width in log odds, so thin tails get more than their
+        # share: spacing cuts by the cube root of the density leaves the least (as in quantisation).
+        count = _growing_count(sample, target, 2 + (len(sample.informative) if self.adjust else 0))
+        grid = _quantiles(scores, weight, (np.arange(8 * count) + 0.5) / (8 * count))
+        length = np.append(0, np.cumsum(np.diff(log_odds(grid)).clip(0) ** (2 / 3)))
+        return np.interp(np.arange(1, count) / count * length[-1], length, grid)
 
-def _fit(sample: Sample, task: Task, strata: Strata, fixed_shares: bool) -> ArmFit:
-    """With `fixed_shares`, as in other tools, the error takes the strata's shares as known."""
-    products, totals, rows = sample.sum(strata.sums)
-    is_kept, wanted = rows.min(axis=0) > 0, totals[:, 0].copy()
-    if not (size := wanted @ is_kept):
-        why = f"none of the {len(is_kept):,} strata holds both, and fewer strata might"
-        raise no_overlap(sample, strata.score, task, why)
-    products[~is_kept], totals[~is_kept] = np.eye(len(products[0])), 0
-    regressions = Regressions.fitted(products, totals / size, rows)
-    means, treated = regressions.means(), products[:, 0, ARM]
-    effect = means[1] - means[0]
-    # Each arm of a stratum is weighted up to the stratum's share of the target.
-    factor = totals[:, 0] / np.where(is_kept, [products[:, 0, 0] - treated, treated], 1)
+    def _fit(self, sample: Sample, task: Task, strata: _Strata) -> ArmFit:
+        (products, everyone, rows), target = sample.sum(strata.sums), task.target
+        whole, treated = everyone[:, 0, _FEATURES], everyone[:, _ARM, _FEATURES]
+        totals = {None: whole, 0: whole - treated, 1: treated}[target.arm]
+        is_kept, wanted = rows.all(axis=1), totals[:, 0] * (totals[:, 0] > 1e-12 * whole[:, 0])
+        if not (size := wanted @ is_kept):
+            why = f"none of the {len(is_kept):,} strata holds both, and fewer strata might"
+            raise no_overlap(sample, strata.score, task, why)
+        products = np.where(is_kept[:, None, None], products, np.eye(len(products[0])))
+        fitted = _Regressions.of(strata, products, totals * is_kept[:, None] / size, rows)
+        # With given terms and strata the error takes their shares as known, as in other tools.
+        is_given = self.strata != "auto" and self.is_textbook
+        has_fixed_shares = is_given and not (sample.is_weighted or sample.is_clustered)
 
-    def parts(block: Block) -> Parts:
-        residual, predicted = regressions.at(block, strata)
-        if fixed_shares:
-            predicted[1] = predicted[0] + effect
-        return Parts(residual, (predicted - means[:, None]) * (strata.target.weight(block) / size))
+        def parts(block: Block) -> Parts:
+            residual, covariate = fitted.influences(block)
+            if has_fixed_shares:
+                covariate[1] = covariate[0]
+            covariate *= target.weight(block) / size
+            return Parts(residual, covariate)
 
-    thin = np.count_nonzero(regressions.is_thin & is_kept)
-    fit = ArmFit(
-        sample=sample,
-        task=task,
-        values=means + strata.centre,
-        parts=parts,
-        has_hc2=True,
-        weights=lambda block: factor[block.t, strata.of(block)] * block.w * block.r,
-        notes=(f"{thin} strata are too thin for a regression, and compare means.",) if thin else (),
-        tables={"strata": lambda: _table(sample, strata, regressions, rows)},
-    )
-    if not (is_lost := ~is_kept & (wanted > 0)).any():
-        return fit
-    kept = sample.where(lambda block: ~is_lost[strata.of(block)])
-    lost = f"{listing(np.flatnonzero(is_lost) + 1)}: {sample.n - kept.n:,} rows"
-    share = 1 - size / wanted.sum()
-    return replace(
-        fit,
-        sample=kept,
-        restrictions=(f"leaving out the strata that lack an arm ({lost})",),
-        caveats=(
-            Caveat(
-                f"{share:.1%} of the target is left out, in strata that lack an arm.", "positivity"
+        thin = np.count_nonzero(fitted.is_thin & is_kept)
+        note = f"{thin} strata are too thin for a regression, and compare means."
+        fit = ArmFit(
+            sample=sample,
+            task=task,
+            values=fitted.means + sample.centres[sample.outcome],
+            parts=parts,
+            has_hc2=True,
+            weights=lambda block: times(
+                fitted.factors.take(strata.cells(block)), times(block.w, block.r)
             ),
-        ),
-    )
+            notes=(note,) if thin else (),
+            tables={"strata": partial(fitted.table, sample)},
+        )
+        if not (is_lost := ~is_kept & (wanted > 0)).any():
+            return fit
+        rest = sample.where(lambda block: ~is_lost[strata.of(block)])
+        lost = f"{listing(np.flatnonzero(is_lost) + 1)}: {sample.n - rest.n:,} rows"
+        text = (
+            f"{1 - size / wanted.sum():.1%} of the target is left out, in strata that lack an arm."
+        )
+        return replace(
+            fit,
+            sample=rest,
+            restrictions=(f"leaving out the strata that lack an arm ({lost})",),
+            caveats=(Caveat(text, "positivity"),),
+        )
 
 
-def _table(sample: Sample, strata: Strata, regressions: Regressions, rows: Ints) -> pd.DataFrame:
-    share, edges = regressions.totals[:, 0], [0, *strata.cuts, 1]
+def _ranked(sample: Sample, score: Fitted) -> tuple[Block, Ints]:
+    """The rows in order of their scores, which take the place of the outcome; and that order."""
 
-    def part(block: Block) -> Floats:
-        squares = np.diff(regressions.at(block, strata)[0], axis=0) ** 2
-        return sums_by(strata.of(block), squares, len(share))
+    def narrowed(block: Block) -> list[Block]:
+        columns = {sample.treatment: block.t, sample.outcome: chances(score, block)[1]}
+        return [replace(block, columns=columns, memo={})]
 
-    columns = {
-        "score_from": edges[:-1],
-        "score_to": edges[1:],
-        "n_treated": rows[1],
-        "n_control": rows[0],
-        "share": share,
-        "value": np.where(rows.all(axis=0), regressions.effect, np.nan),
-        "se": np.sqrt(sample.sum(part)[0]) / np.where(share > 0, share, np.nan),
-    }
-    frame = pd.DataFrame(columns, pd.RangeIndex(1, len(share) + 1, name="stratum"))
-    caption = "share is of the target. value is a difference; a stratum without one lacks an arm."
-    return Captioned(frame.iloc[np.flatnonzero(rows.any(axis=0))], caption)
+    block = Block.join(sample.sum(narrowed))
+    order = np.argsort(block.y)
+    return block.take(order), order
 
 
-MOST_STRATA = 2000
-_LEAST_IN_ARM = 4
-_ROWS_PER_COEFFICIENT = 5
-
-
-def cut_points(
-    sample: Sample, score: Fitted, target: Target, strata: int | str, coefficients: int
-) -> Floats:
-    """The cuts for a count of strata, "auto" or "adaptive"."""
-    rows = sample.for_quantiles().gather(
-        lambda block: np.array([chances(score, block)[1], target.weight(block), block.t, block.r])
-    )
-    scores, weight, arm, recorded = rows.take(np.argsort(rows[0]), axis=1)
-    if strata == "adaptive":
-        return _with_slack(_adaptive(scores, arm, len(sample.informative) + 1))
-    count = strata if not isinstance(strata, str) else _growing_count(sample, target, coefficients)
-    if count > MOST_STRATA:
-        raise MethodError(f"The limit is {MOST_STRATA:,} strata. Ask for fewer, or for 'auto'.")
-    members, weight = scores[weight > 0], weight[weight > 0]
-    if sample.is_weighted:  # tied rows share their weight, so that their order cannot matter
-        tie = np.append(0, np.cumsum(members[1:] > members[:-1] * (1 + 1e-12)))
-        weight = (np.bincount(tie, weight) / np.bincount(tie))[tie]
-    # Linearly interpolated quantiles, in which a row of weight 2 takes twice the room.
+def _quantiles(scores: Floats, weight: Floats, shares: Floats) -> Floats:
+    """Interpolated quantiles of sorted scores, in which a row of weight 2 takes twice the room."""
+    if is_ones(weight):
+        return np.interp(shares * (len(scores) - 1), np.arange(len(scores), dtype=float), scores)
+    scores, weight = (each.compress(weight > 0) for each in (scores, weight))
+    # Tied rows share their weight, so that their order cannot matter.
+    tie = np.append(0, np.cumsum(scores[1:] > scores[:-1] * (1 + 1e-12)))
+    weight = (np.bincount(tie, weight) / np.bincount(tie))[tie]
     place = np.cumsum(weight) - (weight + weight[0]) / 2
-    if strata != "auto":
-        return _with_slack(np.interp(np.arange(1, count) / count * place[-1], place, members))
-    # A stratum's bias grows with its width in log odds, so thin tails get more than their share:
-    # spacing cuts by the cube root of the density leaves the least (as in quantisation).
-    grid = np.interp((np.arange(8 * count) + 0.5) / (8 * count) * place[-1], place, members)
-    length = np.append(0, np.cumsum(np.diff(_log_odds(grid)).clip(0) ** (2 / 3)))
-    cuts = _with_slack(np.interp(np.arange(1, count) / count * length[-1], length, grid))
-    return _filled(cuts, scores[recorded > 0], arm[recorded > 0])
-
-
-def _log_odds(scores: Floats) -> Floats:
-    return np.log(scores / np.maximum(1 - scores, 1e-12))
-
-
-def _with_slack(cuts: Floats) -> Floats:
-    # Rows that are alike get scores that differ by rounding, and must stay together.
-    return np.unique(cuts + 1e-9 * cuts * (1 - cuts) + 1e-15)
+    return np.interp(shares * place[-1], place, scores)
 
 
 def _growing_count(sample: Sample, target: Target, coefficients: int) -> int:
@@ -211,130 +206,179 @@ def _growing_count(sample: Sample, target: Target, coefficients: int) -> int:
     smaller, evenness = sample.counts.min(), total**2 / squares / sample.n if squares else 1
     members = sample.n if target.arm is None else 2 * sample.counts[target.arm]
     most = min(members, sample.n) // (_ROWS_PER_COEFFICIENT * coefficients)
-    return int(np.clip(min(round(smaller**0.42 * evenness**1.5), most), 1, MOST_STRATA // 4))
+    return int(np.clip(min(round(smaller**0.42 * evenness**1.5), most), 1, _MOST_STRATA // 4))
 
 
-def _filled(cuts: Floats, scores: Floats, arm: Floats) -> Floats:
-    """The cuts, less those that would leave a stratum with hardly any rows of one arm."""
-    below = np.array([np.searchsorted(scores[arm == each], cuts, "right") for each in (0, 1)]).T
-    totals = np.bincount(arm.astype(int), minlength=2)
-    kept, used = [], np.zeros(2)
-    for cut, counts in zip(cuts, below, strict=True):
-        if min(*(counts - used), *(totals - counts)) >= _LEAST_IN_ARM:
+def _filled(cuts: Floats, ranked: Block) -> Floats:
+    """The cuts, less those that would leave a stratum with hardly any recorded rows of one arm."""
+    ends, is_recorded = [*ranked.y.searchsorted(cuts, "right"), len(ranked)], ranked.r > 0
+    by_arm = (np.flatnonzero((ranked.t == arm) & is_recorded).searchsorted(ends) for arm in (0, 1))
+    *below, (controls, treated) = np.transpose([*by_arm]).tolist()
+    kept, used = [], (0, 0)
+    for cut, (a, b) in zip(cuts, below, strict=True):
+        if min(a - used[0], b - used[1], controls - a, treated - b) >= _LEAST_IN_ARM:
             kept.append(cut)
-            used = counts
+            used = a, b
     return np.array(kept)
 
 
-def _adaptive(scores: Floats, arm: Floats, least: int) -> Floats:
+def _adaptive_cuts(scores: Floats, is_treated: Mask, least: int) -> Floats:
     """Halve each block while its arms differ in log odds (Imbens and Rubin 2015)."""
-    odds = _log_odds(scores)
-    starts: Ints = np.searchsorted(scores, scores * (1 - 1e-12), "left")
-    stops: Ints = np.searchsorted(scores, scores * (1 + 1e-12), "right")
-    treated_before = np.append(0, np.cumsum(arm))
+    odds = log_odds(scores)
     cuts: list[float] = []
     blocks = [(0, len(scores))]
-    while blocks and len(cuts) < MOST_STRATA - 1:
+    while blocks and len(cuts) < _MOST_STRATA - 1:
         start, stop = blocks.pop(0)
-        middle = start + (stop - start) // 2
-        ends = [start, starts[middle], stop]
-        treated = np.diff(treated_before[ends])
-        if min(*treated, *(np.diff(ends) - treated)) < max(least, 2):
+        median = scores[(start + stop) // 2]
+        first = int(scores.searchsorted(median * (1 - 1e-12), "left"))
+        after = int(scores.searchsorted(median * (1 + 1e-12), "right"))
+        halves = is_treated[start:first], is_treated[first:stop]
+        if min(min(half.sum(), (~half).sum()) for half in halves) < max(least, 2):
             continue
-        is_treated, block = arm[start:stop] == 1, odds[start:stop]
-        one, other = block[is_treated], block[~is_treated]
+        one, other = (odds[start:stop][is_treated[start:stop] == each] for each in (True, False))
         se = np.sqrt(one.var(ddof=1) / len(one) + other.var(ddof=1) / len(other))
-        if one.mean() - other.mean() > 1.96 * se and stops[middle] < stop:
-            cuts.append(scores[middle])
-            blocks += [(start, stops[middle]), (starts[middle], stop)]
+        if one.mean() - other.mean() > 1.96 * se and after < stop:
+            cuts.append(median)
+            blocks += [(start, after), (first, stop)]
     return np.array(cuts)
 
 
-ARM, OUTCOME = -2, -1  # their places in a stratum's matrix of products, after the features
-FEATURES = slice(ARM)
-
-
 @dataclass(frozen=True, eq=False)
-class Strata:
-    """Which stratum a row is in, and what is summed there."""
+class _Strata:
+    """Sums and products by stratum. They take rows in any order, and are quick on sorted ones."""
 
     score: Fitted
     cuts: Floats
-    basis: Basis
-    target: Target
-    centre: float  # of the outcome
+    basis: Basis  # its first `width` features are a row's values
+    width: int
+    column: str  # where a sorted block keeps its rows' strata
 
     def of(self, block: Block) -> Ints:
         """Each row's stratum."""
-        scores = chances(self.score, block)[1:]
-        return block.remembered(self, lambda: np.searchsorted(self.cuts, scores.ravel()))
+        if self.column in block.columns:
+            return block.columns[self.column]
+        return self.cuts.searchsorted(chances(self.score, block)[1])
+
+    def cells(self, block: Block) -> Ints:
+        """Each row's place in a table of strata by arms."""
+        return 2 * self.of(block) + block.t  # type: ignore[no-any-return]
+
+    def in_order(self, block: Block) -> Block:
+        """The rows sorted by stratum."""
+        strata = self.cuts.searchsorted(chances(self.score, block)[1])
+        order = np.argsort(strata.astype(np.int16), kind="stable")
+        return block.with_column(self.column, strata).take(order)
 
     def sums(self, block: Block) -> tuple[Floats, Floats, Ints]:
-        """By stratum: the matrix of products, the target's feature totals, and each arm's rows."""
-        stratum, count = self.of(block), len(self.cuts) + 1
-        order = np.argsort(stratum.astype(np.int16), kind="stable")
-        x = self.basis.design(block).dense
-        values, weighted = np.empty((2, len(x) + 3, len(block)))
-        x.take(order, axis=1, out=values[: len(x)], mode="clip")
-        values[len(x) :] = (
-            block.t[order],
-            block.y[order] - self.centre,
-            self.target.weight(block)[order],
-        )
-        np.multiply(values[:-1], (block.w * block.r)[order], out=weighted[:-1])
-        weighted[-1], values = values[-1], values[:-1].T
-        products = np.empty((count, len(x) + 3, len(x) + 2))
-        ends = np.bincount(stratum, minlength=count).cumsum().tolist()
-        for own, start, stop in zip(products, [0, *ends], ends, strict=False):
-            np.matmul(weighted[:, start:stop], values[start:stop], out=own)
-        rows = np.bincount((block.t * count + stratum)[block.r > 0], minlength=2 * count)
-        return products[:, :-1], products[:, -1, FEATURES], rows.reshape(2, count)
+        """By stratum: the products over recorded rows and over all; each arm's recorded rows."""
+        values, count = self._values(block), len(self.cuts) + 1
+
+        def products(weight: Floats) -> Floats:
+            scaled = values if is_ones(weight) else values * np.sqrt(weight)
+            found = np.zeros((count, len(values), len(values)))
+            for stratum, run in self._runs(block):
+                found[stratum] += scaled[:, run] @ scaled[:, run].T
+            return found[:, : self.width, : self.width]
+
+        everyone, has_gaps = products(block.w), not is_ones(block.r)
+        cells = self.cells(block)[block.r > 0 if has_gaps else slice(None)]
+        rows = np.bincount(cells, minlength=2 * count).reshape(count, 2)
+        return products(block.w * block.r) if has_gaps else everyone, everyone, rows
+
+    def combined(self, block: Block, coef: Floats) -> Floats:
+        """Linear combinations of each row's values, by its own stratum's rows of `coef`."""
+        values, found = self._values(block), np.empty((coef.shape[1], len(block)))
+        for stratum, run in self._runs(block):
+            np.matmul(coef[stratum], values[: self.width, run], out=found[:, run])
+        return found
+
+    def _values(self, block: Block) -> Floats:
+        return self.basis.design(block.afresh()).dense  # what holds the outcome is not remembered
+
+    def _runs(self, block: Block) -> Iterator[tuple[int, slice]]:
+        """Each run of rows that share a stratum."""
+        strata = self.of(block)
+        changes = np.flatnonzero(strata[1:] != strata[:-1]) + 1
+        for start, stop in pairwise([0, *changes.tolist(), len(block)]):
+            yield strata[start], slice(start, stop)
 
 
 @dataclass(frozen=True, eq=False)
-class Regressions:
-    """The regressions, by way of the arm's and the outcome's residuals on the features."""
+class _Regressions:
+    """Each stratum's regression, by way of the arm's and the outcome's residuals on the features."""
 
-    totals: Floats  # [stratum, feature]: the stratum's part of the target's mean
-    coef: Floats  # [stratum, 3, feature]: of the control outcome, the arm, and a row's pull
-    effect: Floats
-    spread: Floats  # the arm's sum of squares, given the features
-    leverage: Floats  # [arm, stratum]: about that of a row of weight 1
+    strata: _Strata
+    rows: Ints  # [stratum, arm]
+    shares: Floats  # of the target
+    effects: Floats
     is_thin: Mask  # too thin for a regression, so it compares plain means
+    means: Floats  # of the target under each arm, about the centre
+    factors: Floats  # [stratum, arm]: what weights the arm up to the stratum's share
+    leverage: Floats  # [stratum, arm]: about that of a row of weight 1
+    # [stratum, 5, value]: what gives a row's residual, its pull on each of the two means, and its
+    # prediction for each less that mean.
+    coef: Floats
 
     @staticmethod
-    def fitted(products: Floats, totals: Floats, rows: Ints) -> Regressions:
-        """The solution for the total of `Strata.sums`, with the target's weight scaled to 1."""
-        arm, outcome = products[:, ARM, FEATURES], products[:, OUTCOME, FEATURES]
-        axes = whitener(products[:, FEATURES, FEATURES])
-        slopes, size = axes.any(axis=1).sum(axis=1) - 1, rows.sum(axis=0)
+    def of(strata: _Strata, products: Floats, totals: Floats, rows: Ints) -> _Regressions:
+        """The solution, where `totals` are each stratum's part of the target's mean features."""
+        arm, outcome = products[:, _ARM, _FEATURES], products[:, _OUTCOME, _FEATURES]
+        axes, shares = whitener(products[:, _FEATURES, _FEATURES]), totals[:, 0]
+        slopes = axes.any(axis=1).sum(axis=1) - 1
         explained = (arm[:, None] @ axes)[:, 0] ** 2
-        plain = products[:, ARM, ARM] - explained[:, 0]
-        spread = plain - explained[:, 1:].sum(axis=1)
-        is_thin = (slopes > 0) & ((size <= slopes + 2) | (spread < 1e-8 * plain))
+        plain = products[:, _ARM, _ARM] - explained[:, 0]
+        spread = plain - explained[:, 1:].sum(axis=1)  # the arm's sum of squares, given the rest
+        is_thin = (slopes > 0) & ((rows.sum(axis=1) <= slopes + 2) | (spread < 1e-8 * plain))
         axes[is_thin, :, 1:], slopes[is_thin], spread[is_thin] = 0, 0, plain[is_thin]
-        coef = np.stack([outcome, arm, totals], axis=1) @ axes @ axes.mT
-        effect = (products[:, OUTCOME, ARM] - np.vecdot(coef[:, 1], outcome)) / spread
-        coef[:, 0] -= effect[:, None] * coef[:, 1]
-        whole, treated = products[:, 0, 0], products[:, 0, ARM]
-        of_arm = 1 / np.maximum([whole - treated, treated], 1e-300)
-        leverage = of_arm + (1 - np.minimum(of_arm, 1)) * slopes / whole
-        return Regressions(totals, coef, effect, spread, leverage, is_thin)
+        solved = np.stack([outcome, arm, totals], axis=1) @ axes @ axes.mT
+        of_outcome, of_arm, pull = np.pad(solved, [(0, 0), (0, 0), (0, 2)]).swapaxes(0, 1)
+        one, t, y = np.eye(len(products[0]))[[0, _ARM, _OUTCOME]]
+        on_effect = (t - of_arm) / spread[:, None]
+        effects = np.vecdot(on_effect, products[:, _OUTCOME])
+        control = of_outcome - effects[:, None] * of_arm
+        means = np.vdot(totals, control[:, _FEATURES]) + np.array([0, shares @ effects])
+        on_control = pull - np.vecdot(totals, of_arm[:, _FEATURES])[:, None] * on_effect
+        coef = [
+            y - control - np.outer(effects, t),
+            on_control,
+            on_control + shares[:, None] * on_effect,
+            control - means[0] * one,
+            control + np.outer(effects - means[1], one),
+        ]
+        whole, treated = products[:, :1, 0], products[:, :1, _ARM]
+        by_arm = 1 / np.maximum(np.hstack([whole - treated, treated]), 1e-300)
+        leverage = by_arm + (1 - np.minimum(by_arm, 1)) * slopes[:, None] / whole
+        factors = shares[:, None] * by_arm
+        return _Regressions(
+            strata, rows, shares, effects, is_thin, means, factors, leverage, np.stack(coef, axis=1)
+        )
 
-    def means(self) -> Floats:
-        """The target's mean outcome under each arm, about the centre."""
-        control = np.vdot(self.totals, self.coef[:, 0])
-        return np.array([control, control + self.totals[:, 0] @ self.effect])
+    def influences(self, block: Block) -> tuple[Floats, Floats]:
+        """Each row's influence on the two means through its outcome, and its centred predictions."""
+        found, weight = self.strata.combined(block, self.coef), times(block.w, block.r)
+        hat = times(self.leverage.take(self.strata.cells(block)), weight).clip(0, 0.8)
+        found[1:3] *= times(found[0], weight) / np.sqrt(1 - hat)
+        return found[1:3], found[3:]
 
-    def at(self, block: Block, strata: Strata) -> tuple[Floats, Floats]:
-        """Each row's influence on the two means through its outcome, and its two predictions."""
-        stratum, x = strata.of(block), strata.basis.design(block).dense
-        base, expected_arm, pull = np.einsum("mkp,pm->km", self.coef.take(stratum, axis=0), x)
-        effect = self.effect[stratum]
-        on_effect = (block.t - expected_arm) / self.spread[stratum]
-        on_control = pull - np.vecdot(self.totals, self.coef[:, 1])[stratum] * on_effect
-        on_treated = on_control + self.totals[:, 0][stratum] * on_effect
-        residual = block.y - strata.centre - base - effect * block.t
-        weight = block.w * block.r
-        residual *= weight / np.sqrt(1 - np.minimum(weight * self.leverage[block.t, stratum], 0.8))
-        return np.array([on_control, on_treated]) * residual, np.array([base, base + effect])
+    def table(self, sample: Sample) -> pd.DataFrame:
+        """Each stratum's scores, rows and effect."""
+        shares, edges = self.shares, [0, *self.strata.cuts, 1]
+
+        def part(block: Block) -> Floats:
+            squares = np.diff(self.influences(block)[0], axis=0) ** 2
+            return sums_by(self.strata.of(block), squares, len(shares))
+
+        columns = {
+            "score_from": edges[:-1],
+            "score_to": edges[1:],
+            "n_treated": self.rows[:, 1],
+            "n_control": self.rows[:, 0],
+            "share": shares,
+            "value": np.where(self.rows.all(axis=1), self.effects, np.nan),
+            "se": np.sqrt(sample.sum(part)[0]) / np.where(shares > 0, shares, np.nan),
+        }
+        frame = pd.DataFrame(columns, pd.RangeIndex(1, len(shares) + 1, name="stratum"))
+        caption = (
+            "share is of the target. value is a difference; a stratum without one lacks an arm."
+        )
+        return Captioned(frame.iloc[np.flatnonzero(self.rows.any(axis=1))], caption)
