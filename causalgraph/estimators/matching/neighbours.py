@@ -181,19 +181,19 @@ def covariate_space(sample: Sample, block: Block, *, whiten: bool) -> Space:
 
 def _discrete_levels(sample: Sample, block: Block) -> Ints | None:
     """The combinations of some categories and two-valued columns, if they rule out most pairs."""
-    level, share = None, 1.0  # the share of all pairs of rows that lie within a level
+    level, share = np.zeros(len(block), int), 1.0  # the share of all pairs that lie within a level
     for name in sample.informative:
         codes, size = block.columns[name], len(sample.levels.get(name, "01"))
         if name not in sample.levels:
-            others = codes[:99][codes[:99] != codes[0]]  # a few rows tell most number columns
-            if (others != others[:1]).any() or np.ptp(codes[codes != codes[0]]):
+            if len(set(codes[:20].tolist())) > 2:  # which spares most columns a full pass
                 continue
-            codes = codes != codes[0]
-        finer = codes.astype(int) if level is None else pd.factorize(level * size + codes)[0]
-        if (finer_share := ((np.bincount(finer) / len(block)) ** 2).sum()) * len(
-            block
-        ) > _LEVEL_ROWS:
-            level, share = finer, finer_share
+            is_low, is_high = codes == codes.min(), codes == codes.max()
+            if not (is_low | is_high).all():
+                continue
+            codes = is_high
+        counts = np.bincount(finer := level * size + codes)
+        if (pairs := counts @ counts) > _LEVEL_ROWS * len(block):
+            level, share = (np.cumsum(counts > 0) - 1)[finer], pairs / len(block) ** 2
     return level if share < 1 / 3 else None
 
 
@@ -379,7 +379,7 @@ class Search:
         near = np.empty((count + 1, len(queries)), int)
         squares = np.full(near.shape, np.inf)  # less each query's own squared length
         for own, theirs in _chunks(low, high):
-            table = np.dot(factors[own], terms[:, theirs])
+            table = factors[own] @ terms[:, theirs]
             if self._has_rules(queries, own, theirs):
                 table += queries.added_squares(np.r_[own][:, None], self.points, np.r_[theirs])
             places, values = _least(table, count + 1)
