@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -114,7 +113,7 @@ class Weighting(AdjustingMethod):
         fit = weighted(scored(sample, self.propensity, task, self.trim), task, {})
         # A score that was chosen by the treatment alone can miss what matters to the outcome.
         is_chosen = isinstance(self.propensity, Auto)
-        return replace(fit, debiased=partial(with_outcome_models, fit)) if is_chosen else fit
+        return replace(fit, debiased=with_outcome_models) if is_chosen else fit
 
 
 def _weights_in_words(propensity: AnyModel, target: Target) -> str:
@@ -305,7 +304,7 @@ def with_outcome_models(fit: ArmFit) -> ArmFit | None:
     if weights is None or not sample.informative:
         return None
     try:
-        outcomes = fit_outcomes(sample, Auto(), fit.task)
+        outcomes = fit_outcomes(sample, Auto(), fit.task, score=fit.scores[0])
     except MethodError:  # too few rows to tell
         return None
     return aipw(sample, fit.task, outcomes, lambda b: weights(b) / np.maximum(b.w * b.r, 1e-300))

@@ -126,7 +126,7 @@ class ArmFit(AdjustedFit):
     gauge: Model | None = None  # a model of the score, fitted only to judge positivity
     eligible: Sample | None = None  # the rows to judge it on, if not those that were used
     # The same weights with flexible outcome models, for a method that is linear in the covariates.
-    debiased: Callable[[], ArmFit | None] = lambda: None
+    debiased: Callable[[ArmFit], ArmFit | None] = lambda fit: None
     is_restricted: bool = False  # the user ruled out correcting for bias
 
     def scored(self, found: Scored) -> Self:
@@ -188,7 +188,7 @@ class ArmFit(AdjustedFit):
 
     def _for_bias(self, usual: Interval, options: Options) -> Interval:
         """The interval of the bias-corrected estimate, where the estimate's own would miss."""
-        if not usual.se or (debiased := self.debiased()) is None:
+        if not usual.se or (debiased := self.debiased(self)) is None:
             return usual
         try:
             value, gradient = debiased.contrast(options.scale)

@@ -75,7 +75,7 @@ class EntropyBalancing(AdjustingMethod):
         )
         if self.terms is not None:
             return fit
-        return replace(fit, debiased=lambda: with_outcome_models(fit))
+        return replace(fit, debiased=with_outcome_models)
 
 
 def _effective_rows(sample: Sample, weight: ByRow, arms: int) -> float:

@@ -63,7 +63,7 @@ class Regression(AdjustingMethod):
         # A learner has no estimating equation, and its smoothing biases the average. AIPW with the
         # same predictions gives the influence function, and shows the bias.
         robust = weighted(scored(sample, Auto(), task), task, outcomes, is_orthogonal=True)
-        return replace(robust, values=fit.values, weights=None, debiased=lambda: robust)
+        return replace(robust, values=fit.values, weights=None, debiased=lambda _: robust)
 
     def fit_doses(self, sample: Sample, task: Task) -> AdjustedFit:
         from causalgraph.estimators.dose import fit_doses

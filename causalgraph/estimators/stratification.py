@@ -101,7 +101,7 @@ class Stratification(AdjustingMethod):
             # Such a score balances bends that the regressions miss, which the error must credit.
             fit = replace(fit, first_stages=(score_stage(score, task.target),))
             if self.strata == "auto" and sample.n < _FINE_STRATA_ROWS:
-                fit = replace(fit, debiased=partial(with_outcome_models, fit))
+                fit = replace(fit, debiased=with_outcome_models)
         notes = [
             f"{name} has too many levels to adjust for within strata; the score does."
             for name in wide
@@ -305,7 +305,7 @@ class _Strata:
 
 @dataclass(frozen=True, eq=False)
 class _Regressions:
-    """Each stratum's regression, by way of the arm's and the outcome's residuals on the features."""
+    """Each stratum's regression, by way of the arm's and the outcome's residuals."""
 
     strata: _Strata
     rows: Ints  # [stratum, arm]
@@ -354,7 +354,7 @@ class _Regressions:
         )
 
     def influences(self, block: Block) -> tuple[Floats, Floats]:
-        """Each row's influence on the two means through its outcome, and its centred predictions."""
+        """Each row's influence on the means through its outcome, and its centred predictions."""
         found, weight = self.strata.combined(block, self.coef), times(block.w, block.r)
         hat = times(self.leverage.take(self.strata.cells(block)), weight).clip(0, 0.8)
         found[1:3] *= times(found[0], weight) / np.sqrt(1 - hat)

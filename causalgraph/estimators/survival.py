@@ -221,7 +221,7 @@ class Mean(NamedTuple):
 
     def debiased(self) -> Mean | None:
         """The same with flexible outcome models, for a method that can leave a bias."""
-        return Mean(fit, self.outcome) if (fit := self.fit.debiased()) else None
+        return Mean(fit, self.outcome) if (fit := self.fit.debiased(self.fit)) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -316,7 +316,7 @@ class ModelledMeans:
             return Mean(fit, outcome)
         # As for a learner, AIPW gives g-computation its standard error, and shows its bias.
         values = aipw(found.sample, self.task, expected, None).values
-        return Mean(replace(fit, values=values, weights=None, debiased=lambda: fit), outcome)
+        return Mean(replace(fit, values=values, weights=None, debiased=lambda _: fit), outcome)
 
 
 Means = WeightedMeans | ModelledMeans
@@ -486,7 +486,7 @@ class SurvivalFit(ArmFit):
             whole = np.vstack([each.influence(block) for each in measures.values()])
             return Parts(whole, np.zeros((1, 1)))
 
-        def debiased() -> ArmFit | None:
+        def debiased(_: ArmFit) -> ArmFit | None:
             found = {name: new for name, each in measures.items() if (new := each.debiased())}
             return SurvivalFit.of({**measures, **found}, analysis, given, means) if found else None
 

@@ -257,7 +257,7 @@ class Matching(AdjustingMethod):
         def whole() -> Parts:
             return matched.otsu_rai if is_staged or sample.is_clustered else matched.abadie_imbens
 
-        fit = MatchedFit(
+        return MatchedFit(
             sample=sample.where(lambda block: ~matched.at(is_lost, block)) if lost else sample,
             task=task,
             matched=matched,
@@ -267,14 +267,11 @@ class Matching(AdjustingMethod):
             first_stages=(score_stage(score, task.target),) if score and is_staged else (),
             # Without replacement the bias does not vanish in a large sample (Sävje 2022).
             is_restricted=self._reuses and not self.bias_correction,
+            debiased=lambda fit: matched.debiased(fit, whole(), trusts_score=is_trusted),
             weights=lambda block: matched.at(matched.weights, block),
             tables={"pairs": matched.pairs},
             restrictions=(f"those that found {match} ({lost:,} unmatched rows dropped)",)[:lost],
             notes=(note,) if short else (),
-        )
-        # A fit that referred to itself would hold its arrays until the next garbage collection.
-        return replace(
-            fit, debiased=lambda: matched.debiased(fit, whole(), trusts_score=is_trusted)
         )
 
     @property

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from causalgraph.data.block import Array, Block, Floats, Ints, sums_by
 from causalgraph.data.sample import Sample
