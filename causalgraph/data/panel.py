@@ -119,12 +119,9 @@ def read_panel(
 ) -> PanelData:
     """The panel in the unit, time, treatment, outcome and covariate `columns`."""
     unit, time, treatment, outcome, *covariates = columns
-    others = [
-        name for name in (reading.weights, reading.cluster, *reading.groupings) if name is not None
-    ]
+    others = [*filter(None, [reading.weights]), *reading.clusters, *reading.groupings]
     names = list(dict.fromkeys([*columns, *others, *reading.categorical]))
-    identifiers = [unit, *filter(None, [reading.cluster])]
-    given = source.table(names, identifiers=identifiers).whole("A panel")
+    given = source.table(names, identifiers=[unit, *reading.clusters]).whole("A panel")
     frame, places, periods, units, notes = placed(given, unit, time, reading.missing == "drop")
     is_grouped = _are_cross_sections(frame[outcome], places, periods, units, cross_sections)
     sample = prepare(
@@ -134,17 +131,15 @@ def read_panel(
     if len(block) < len(frame):  # a row without its outcome still tells when the treatment starts
         alone = replace(reading, weights=None, cluster=None)
         dosed = _on_or_off(prepare(source.with_rows(frame), alone, treatment, None, ()))
-    for name in filter(None, [reading.cluster] if is_grouped else others):
+    for name in reading.clusters if is_grouped else others:
         require_fixed(frame[name], places % len(units), units)
     start = _starts(dosed.t, places[dosed.row], treatment, periods, units)
 
     shape, places = (len(periods), len(units)), places[block.row]
     row = np.full(shape, -1)
     row.ravel()[places] = np.arange(len(block))
-    weight, total = (
-        np.bincount(places, each, row.size).reshape(shape) for each in (block.w, block.w * block.y)
-    )
-    last = row.max(axis=0)
+    weight = np.bincount(places, block.w, row.size).reshape(shape)
+    total = np.bincount(places, block.w * block.y, row.size).reshape(shape)
     if is_grouped:
         size = len(block) / (row >= 0).sum()
         notes.append(
@@ -157,21 +152,18 @@ def read_panel(
         y=total / np.where(row >= 0, weight, np.nan),
         start=start,
         weight=weight.sum(axis=0) / np.maximum((row >= 0).sum(axis=0), 1),
-        cluster=block.cluster[last] if sample.is_clustered else np.arange(len(units)),
+        cluster=block.cluster[row.max(axis=0)] if sample.is_clustered else np.arange(len(units)),
         sample=replace(sample, n_given=len(given), notes=(*sample.notes, *notes)),
         block=block,
         row=row,
         leader=row.ravel()[places] if is_grouped else None,
     )
+    panel = panel.without(start == 0, "treated from the start")
+    panel = panel.without(np.all(panel.row < 0, axis=0), "with no usable row")
     # Without the period just before, a unit has no base, and its start may be hidden.
-    base = row[np.clip(start - 1, 0, len(row) - 1), np.arange(len(units))]
-    lacks_base = (start != NEVER) & (base < 0)
-    kept = (start > 0) & (last >= 0)
-    return (
-        panel.without(start == 0, "treated from the start")
-        .without(last[start > 0] < 0, "with no usable row")
-        .without(lacks_base[kept], "not seen in the period before the first treated one")
-    )
+    base = panel.row[np.minimum(panel.start, len(periods)) - 1, np.arange(len(panel.units))]
+    why = "not seen in the period before the first treated one"
+    return panel.without(panel.is_treated & (base < 0), why)
 
 
 def placed(

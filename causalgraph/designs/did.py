@@ -7,8 +7,9 @@ comparison units. Every result is an average of cells.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ import pandas as pd
 from causalgraph.data.block import Block, Floats, Ints, Mask, sums_by
 from causalgraph.data.panel import NEVER, PanelData
 from causalgraph.data.sample import Sample
-from causalgraph.designs.panel import PanelEffect, PanelFit, PanelMethod
+from causalgraph.designs.panel import PanelEffect, PanelMethod, panel_fit
 from causalgraph.diagnostics.chances import TARGETS, chances
 from causalgraph.diagnostics.positivity import (
     WARN_ABOVE,
@@ -27,8 +28,7 @@ from causalgraph.diagnostics.positivity import (
 )
 from causalgraph.display.progress import progress
 from causalgraph.errors import Caveat, DataError, listing, require_choice
-from causalgraph.estimators.method import Request
-from causalgraph.inference.covariance import Covariance
+from causalgraph.estimators.method import Request, SolvedFit
 from causalgraph.inference.intervals import Interval, two_sided, wald
 from causalgraph.models.basis import Basis, Design, read_terms, whitener
 from causalgraph.models.fitted import Logistic, Response
@@ -76,7 +76,7 @@ class DiffInDiff(PanelMethod):
             "the treated unit-periods."
         )
 
-    def fit_panel(self, panel: PanelData, request: Request) -> DiffInDiffFit:
+    def fit(self, panel: PanelData, request: Request) -> SolvedFit:
         if self.comparison == "never" and not (panel.start == NEVER).any():
             raise DataError(
                 "Every unit is treated in the end, so comparison='never' has nothing to compare "
@@ -98,42 +98,33 @@ class DiffInDiff(PanelMethod):
             # Subgroups are correlated if clusters, or the groups of cross-sections, span them.
             labels = study.keys if panel.sample.is_clustered else panel.units
             by_cluster = pd.Series(found.influence[OVERALL], labels, copy=True)
-        return DiffInDiffFit(
-            sample=panel.sample,
-            panel=_as_used(panel, found.used),
+        used = _as_used(panel, found.used)
+        return panel_fit(
+            used,
+            interval,
+            _caveats(panel, errors),
             rows=int(panel.counts.sum(where=found.used)),
-            values=found.values[[OVERALL]],
-            variance=Covariance.of(se, df, by_cluster),
-            named=interval,
-            caveats=tuple(_caveats(panel, errors)),
-            result=DiffInDiffEffect,
-            study=study,
-            averages=found.values,
-            units=found.units,
-            errors=errors,
+            by_cluster=by_cluster,
             supports=(of_rows, found.support),
+            result=partial(
+                DiffInDiffEffect,
+                panel=used,
+                study=study,
+                averages=found.values,
+                units=found.units,
+                errors=errors,
+            ),
         )
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class DiffInDiffFit(PanelFit):
-    """All the averages of the group-time effects, in the order that `study` gives them."""
-
-    study: Study
-    averages: Floats
-    units: Ints  # the treated unit-periods behind each average
-    errors: Errors
-    supports: tuple[Support, ...]
-
-    def support(self) -> Sequence[Support]:
-        return self.supports
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class DiffInDiffEffect(PanelEffect):
     """An effect with its cohorts and its event study."""
 
-    fit: DiffInDiffFit
+    study: Study
+    averages: Floats  # of the cells, in the order that `study` gives them
+    units: Ints  # the treated unit-periods behind each average
+    errors: Errors
 
     @property
     def events(self) -> pd.DataFrame:
@@ -145,10 +136,10 @@ class DiffInDiffEffect(PanelEffect):
 
     @cached_property
     def _events(self) -> pd.DataFrame:
-        fit, study = self.fit, self.fit.study
-        units = np.where(study.lags == -1, fit.panel.is_treated.sum(), fit.units[study.events])
+        study = self.study
+        units = np.where(study.lags == -1, self.panel.is_treated.sum(), self.units[study.events])
         rows, lags = study.events[units > 0], study.lags[units > 0]
-        level = fit.errors.sup_t_level(rows[lags != -1], self.level, self.request.options.seed)
+        level = self.errors.sup_t_level(rows[lags != -1], self.level, self.request.options.seed)
         band = np.array([self._interval(row, level).ci for row in rows])
         more = {"units": units[units > 0], "band_low": band[:, 0], "band_high": band[:, 1]}
         return self._table(rows, pd.Index(lags, name="since"), more)
@@ -156,7 +147,7 @@ class DiffInDiffEffect(PanelEffect):
     @property
     def cohorts(self) -> pd.DataFrame:
         """`value`, `se`, `low`, `high`, `p_value` and `units`, by first treated period."""
-        panel, study = self.fit.panel, self.fit.study
+        panel, study = self.panel, self.study
         starts, units = np.unique(panel.start[panel.is_treated], return_counts=True)
         rows = study.cohorts[study.starts.searchsorted(starts)]
         return self._table(rows, panel.periods[starts].rename("cohort"), {"units": units})
@@ -164,11 +155,10 @@ class DiffInDiffEffect(PanelEffect):
     @property
     def pre_trend(self) -> Interval | None:
         """The average of the cells before the base period, if there are any."""
-        return self._interval(PRE_TREND, self.level) if self.fit.units[PRE_TREND] else None
+        return self._interval(PRE_TREND, self.level) if self.units[PRE_TREND] else None
 
     def _interval(self, row: int, level: float) -> Interval:
-        errors = self.fit.errors
-        return wald(self.fit.averages[row], errors.se[row], level, errors.df[row])
+        return wald(self.averages[row], self.errors.se[row], level, self.errors.df[row])
 
     def _table(self, rows: Ints, index: pd.Index[Any], more: dict[str, Any]) -> pd.DataFrame:
         intervals = (self._interval(row, self.level) for row in rows)
@@ -178,14 +168,14 @@ class DiffInDiffEffect(PanelEffect):
 
     def describe(self) -> str:
         errors = f"are clustered by {self.request.options.cluster or self.estimand.unit}"
-        if self.fit.study.panel.is_two_groups:
+        if self.study.panel.is_two_groups:
             errors = "treat the rows as independent"
-        elif self.fit.errors.uses_placebos:
+        elif self.errors.uses_placebos:
             errors += ", and come from placebos (Conley and Taber 2011; Ferman and Pinto 2019)"
         return f"{super().describe()} Standard errors {errors}."
 
     def sections(self) -> list[str | pd.DataFrame]:
-        is_staggered = len(self.fit.study.starts) > 1
+        is_staggered = len(self.study.starts) > 1
         return [*super().sections(), *([self.cohorts] if is_staggered else [])]
 
     def details(self) -> dict[str, Any]:

@@ -43,7 +43,6 @@ from causalgraph.errors import Caveat, DataError, MethodError, require_choice, r
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Method, Request, SolvedFit, whose_rows
 from causalgraph.identification import Discontinuity
-from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import WALD, Interval, quantile, two_sided
 
 if TYPE_CHECKING:
@@ -146,12 +145,11 @@ class LocalPolynomial(Method):
                 f"{words}."
             )
             caveats.append(Caveat(text, "instrument"))
-        by_cluster = pd.Series(influence, jump.units) if rows.sample.is_clustered else None
         return SolvedFit(
             sample=rows.sample,
             values=np.array([value]),
-            variance=Covariance.of(se, jump.df, by_cluster),
-            named=interval,
+            interval=interval,
+            by_cluster=pd.Series(influence, jump.units) if rows.sample.is_clustered else None,
             population=whom + whose_rows(rows.sample, options),
             comparison=rows.comparison,
             notes=(_bandwidth_note(design, sides, window),),
@@ -301,11 +299,10 @@ def _read_rows(request: Request) -> Rows:
     """Check the columns, and sort the rows to their sides."""
     design, options = request.estimand, request.options
     running, cutoff = design.running, design.cutoff_in_words
-    labels = options.clusters
-    columns = [*design.columns, *filter(None, [options.weights]), *labels]
+    columns = dict.fromkeys([*design.columns, *filter(None, [options.weights]), *options.clusters])
     # A cutoff that names no zone is on the column's own clock.
     local = [running] if isinstance(design.cutoff, datetime) and not design.cutoff.tzinfo else []
-    table = request.source.table(list(dict.fromkeys(columns)), identifiers=labels, local=local)
+    table = request.source.table(list(columns), identifiers=options.clusters, local=local)
     frame = table.whole("LocalPolynomial")
     tallies = survey(table, [running], set())[2]
     refuse_open(open_questions(table, tallies, options, None, running, ()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -32,10 +33,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-EXPOSED = "[exposed]"
-LEAST_CHANCES = (0.05, 0.1, 0.2)
-LEAST_ROWS = 10
-_RARE = 0.2
+_EXPOSED = "[exposed]"
+_LEAST_CHANCES = (0.05, 0.1, 0.2)  # of exposure and of none: the trimming limits, tried in turn
+_LEAST_ROWS = 10  # of the exposed, and of the unexposed
+_RARE = 0.2  # a smaller share of either lowers its limit in proportion
 _SLACK = 1e-10  # keeps a unit that lies on a limit, whatever the rounding
 
 
@@ -135,43 +136,56 @@ class NetworkAnalysis:
         """The direct effect, with the spillover or the reason why the data cannot give it."""
         network, method = request.estimand, cast("AdjustingMethod", request.method)
         neighbours = neighbours_of(request, network, method.score_model())
-        # In tenths: within a close-knit group, the exact share gives away a unit's own treatment.
-        share = neighbours.share(neighbours.treated).round(1)
         held = {
-            EXPOSED: neighbours.exposed(network.exposure),
-            "[share of neighbours treated]": share,
+            _EXPOSED: neighbours.exposed(network.exposure),
+            # In tenths: in a close-knit group, the exact share gives away a unit's own treatment.
+            "[share of neighbours treated]": neighbours.share(neighbours.treated).round(1),
         }
-        rows = neighbours.added(sample, held, flexible=is_flexible(*method.models()))
-        direct = _fit_on_network(NetworkEffect, request, method, rows, neighbours)
+        direct = _fit_on_network(request, sample, neighbours, held)
         try:
-            spillover = _spillover(request, method, sample, neighbours)
+            return replace(direct, related={"spillover": _spillover(request, sample, neighbours)})
         except CausalGraphError as error:
             return replace(direct, related={"spillover": error})
-        return replace(direct, related={"spillover": spillover})
 
 
-def _spillover(
-    request: Request, method: AdjustingMethod, rows: Sample, neighbours: Neighbours
+def _fit_on_network(
+    request: Request, sample: Sample, neighbours: Neighbours, held: Mapping[str, Floats]
 ) -> ArmFit:
+    """The effect of the sample's treatment, adjusted for the neighbours and the `held` columns."""
+    method = cast("AdjustingMethod", request.method)
+    is_spillover = sample.treatment != request.estimand.treatment
+    sample = neighbours.added(sample, held, flexible=is_flexible(*method.models()))
+    if is_spillover and isinstance(method.score_model(), str):  # known scores are not of exposure
+        method = replace(method, propensity=Auto())  # type: ignore[call-arg]
+    method = method.including(sample.covariates[len(request.estimand.adjustment) :])
+    return replace(
+        cast("ArmFit", method.fit(sample, request)),
+        subgroup=None,
+        result=ExposureEffect if is_spillover else NetworkEffect,
+        dependence=partial(_covariance, neighbours, is_spillover),
+    )
+
+
+def _spillover(request: Request, rows: Sample, neighbours: Neighbours) -> ArmFit:
     """The spillover in the widest trimmed population with positivity, or else the best one."""
     fits, refusals = [], []
-    for least in LEAST_CHANCES:
+    for least in _LEAST_CHANCES:
         try:
-            fit = _spillover_within(least, request, method, rows, neighbours)
+            fit = _trimmed_spillover(request, rows, neighbours, least)
         except OverlapError as error:
             refusals.append(error)
             continue
         # The fitted scores decide, since it is their weights that would be extreme.
         if unsupported_share(fit.sample, fit.scores[0], fit.task.target) <= WARN_ABOVE:
             return fit
-        fits.append((fit.support()[0].is_lacking, fit))
+        fits.append(fit)
     if not fits:
         raise refusals[0]
-    return min(fits, key=lambda each: each[0])[1]
+    return min(fits, key=lambda fit: fit.support()[0].is_lacking)
 
 
-def _spillover_within(
-    least: float, request: Request, method: AdjustingMethod, rows: Sample, neighbours: Neighbours
+def _trimmed_spillover(
+    request: Request, rows: Sample, neighbours: Neighbours, least: float
 ) -> ArmFit:
     """The spillover among units whose chance of exposure is at least `least` from 0 and from 1."""
     network = request.estimand
@@ -182,31 +196,25 @@ def _spillover_within(
     low, spare = (float(f"{least * min(1, each / _RARE):.1g}") for each in (share, 1 - share))
     is_open = is_known & (low - _SLACK <= chance) & (chance <= 1 - spare + _SLACK)
 
-    name = rows.spare_name(EXPOSED)
+    name, covariates = rows.spare_name(_EXPOSED), (*rows.covariates, rows.treatment)
     sample = rows.with_column(name, lambda b: neighbours.of(b, exposed).astype(int), (False, True))
-    sample = replace(
-        sample.with_roles(treatment=name), covariates=(*rows.covariates, rows.treatment)
-    )
+    sample = replace(sample.with_roles(treatment=name), covariates=covariates)
     sample = sample.where(lambda block: neighbours.of(block, is_open))
-    if sample.counts.min() < LEAST_ROWS:
+    if sample.counts.min() < _LEAST_ROWS:
         raise OverlapError(
             f"Of the units whose exposure could have gone either way, {sample.counts[1]:,} have "
-            f"{network.exposed} and {sample.counts[0]:,} do not; each group needs {LEAST_ROWS}. "
+            f"{network.exposed} and {sample.counts[0]:,} do not; each group needs {_LEAST_ROWS}. "
             "Set exposure= to a share that divides the units, such as the share that is treated."
         )
     odds = {"[log odds of exposure]": np.log(chance / (1 - chance))}
-    sample = neighbours.added(sample, odds, flexible=is_flexible(*method.models()))
-    if isinstance(method.score_model(), str):  # known scores are of treatment, not of exposure
-        method = replace(method, propensity=Auto())  # type: ignore[call-arg]
-    fit = _fit_on_network(ExposureEffect, request, method, sample, neighbours)
+    fit = _fit_on_network(request, sample, neighbours, odds)
 
-    units = rows.gather(lambda block: neighbours.places[block.row])
-    extreme = f"whose chance of it is below {low:g} or above {1 - spare:.9g}"
     reasons = {
         "with no ties": neighbours.degree == 0,
         "with a neighbour of unknown treatment": neighbours.unknown > 0,
-        extreme: is_known & ~is_open,
+        f"whose chance of it is below {low:g} or above {1 - spare:.9g}": is_known & ~is_open,
     }
+    units = rows.gather(lambda block: neighbours.places[block.row])
     left_out = {why: int(is_out[units].sum()) for why, is_out in reasons.items()}
     left_out["with missing values or no weight"] = rows.n_given - rows.n
     population = _population(fit, request, left_out)
@@ -215,30 +223,15 @@ def _spillover_within(
 
 def _population(fit: ArmFit, request: Request, left_out: dict[str, int]) -> str:
     arm, sample, options = fit.task.target.arm, fit.sample, request.options
-    whom = f"{sample.n:,}" if arm is None else f"{sample.counts[arm]:,} {'un' * (not arm)}exposed"
-    whom = f"the {'overlap population of ' * (options.target == 'ato')}{whom} units"
-    reasons = "; ".join(f"{count:,} {why}" for why, count in left_out.items() if count)
-    clauses = [
-        f"{whom} whose exposure could have gone either way"
-        + f" (leaving out {reasons})" * bool(reasons),
-        *fit.restrictions,
-    ]
-    if sample.is_weighted:
-        clauses.append(f"weighted by {options.weights}")
-    return ", ".join(clauses)
-
-
-def _fit_on_network(
-    result: type[ExposureEffect],
-    request: Request,
-    method: AdjustingMethod,
-    sample: Sample,
-    neighbours: Neighbours,
-) -> ArmFit:
-    method = method.including(sample.covariates[len(request.estimand.adjustment) :])
-    fit = cast("ArmFit", method.fit(sample, request))
-    dependence = partial(_covariance, neighbours, sample.treatment != request.estimand.treatment)
-    return replace(fit, subgroup=None, result=result, dependence=dependence)
+    if arm is not None:
+        whom = f"{sample.counts[arm]:,} {('unexposed', 'exposed')[arm]}"
+    else:
+        whom = f"overlap population of {sample.n:,}" if options.target == "ato" else f"{sample.n:,}"
+    whom = f"the {whom} units whose exposure could have gone either way"
+    if reasons := "; ".join(f"{count:,} {why}" for why, count in left_out.items() if count):
+        whom += f" (leaving out {reasons})"
+    weighted = [f"weighted by {options.weights}"] if sample.is_weighted else []
+    return ", ".join([whom, *fit.restrictions, *weighted])
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
 
 from causalgraph.data.panel import PanelData, read_panel
 from causalgraph.display import plots
 from causalgraph.errors import Caveat, MethodError
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Method, Request, SolvedFit
+from causalgraph.inference.intervals import Interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PanelFit(SolvedFit):
-    """The average effect on the treated unit-periods of a panel."""
-
-    panel: PanelData  # the units and periods that it is about
-
-
 @dataclass(frozen=True)
 class PanelMethod(Method):
-    """A method for a `Panel`. A subclass supplies `fit_panel`."""
+    """A method for a `Panel`. A subclass's `fit` ends in `panel_fit`."""
 
     strategies: ClassVar[tuple[str, ...]] = ("panel",)
     targets: ClassVar[tuple[str, ...]] = ("att",)
@@ -43,21 +39,24 @@ class PanelMethod(Method):
         panel = read_panel(request.source, options, design.columns, design.cross_sections)
         return panel.comparable()
 
-    def fit_panel(self, panel: PanelData, request: Request) -> PanelFit:
-        """The estimates, which `fit` completes with their population."""
-        raise NotImplementedError
 
-    def fit(self, panel: PanelData, request: Request) -> PanelFit:
-        fit = self.fit_panel(panel, request)
-        panel, sample = fit.panel, fit.sample
-        population = f"the treated, {panel.named(panel.is_treated)}, in the treated periods"
-        left_out = "; ".join(panel.left_out)
-        return replace(
-            fit,
-            comparison=sample.comparison(),
-            population=f"{population}, leaving out {left_out}" if left_out else population,
-            caveats=(Caveat(f"Left out: {left_out}."), *fit.caveats) if left_out else fit.caveats,
-        )
+def panel_fit(
+    panel: PanelData, interval: Interval, caveats: Iterable[Caveat], **fields: Any
+) -> SolvedFit:
+    """The fit of the effect on a panel's treated units, which names what was left out."""
+    population = f"the treated, {panel.named(panel.is_treated)}, in the treated periods"
+    if left_out := "; ".join(panel.left_out):
+        population += f", leaving out {left_out}"
+        caveats = Caveat(f"Left out: {left_out}."), *caveats
+    return SolvedFit(
+        sample=panel.sample,
+        values=np.array([interval.value]),
+        interval=interval,
+        comparison=panel.sample.comparison(),
+        population=population,
+        caveats=tuple(caveats),
+        **fields,
+    )
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -69,7 +68,7 @@ class PanelEffect(Effect):
         **Effect.plot_kinds,
     }
 
-    fit: PanelFit
+    panel: PanelData  # the units and periods that it is about
 
     def details(self) -> dict[str, Any]:
         return {"events": self.events.reset_index().to_dict("records")}

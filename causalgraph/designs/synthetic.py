@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 from math import comb
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,13 +14,12 @@ import pandas as pd
 
 from causalgraph.data.block import Floats, Ints
 from causalgraph.data.panel import PanelData
-from causalgraph.designs.panel import PanelEffect, PanelFit, PanelMethod
+from causalgraph.designs.panel import PanelEffect, PanelMethod, panel_fit
 from causalgraph.display import plots
 from causalgraph.display.progress import progress
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, DataError, MethodError, advised, listing
-from causalgraph.estimators.method import Request
-from causalgraph.inference.covariance import Covariance
+from causalgraph.estimators.method import Request, SolvedFit
 from causalgraph.inference.intervals import Interval
 from causalgraph.parallel import cached_property, in_parallel
 
@@ -84,7 +84,7 @@ class Synthetic(PanelMethod):
             )
         return panel
 
-    def fit_panel(self, panel: PanelData, request: Request) -> SyntheticFit:
+    def fit(self, panel: PanelData, request: Request) -> SolvedFit:
         treated, donors = _in_own_order(panel)
         start, end = panel.start[treated], np.full(len(treated), len(panel.y))
         pool = Pool(panel.y[:, treated], start, end, panel.y[:, donors], self.synthesis)
@@ -100,20 +100,20 @@ class Synthetic(PanelMethod):
             "any period."
         )
         p_value = rank / (test.placebos + 1)
-        return SyntheticFit(
-            sample=panel.sample,
-            panel=panel,
+        return panel_fit(
+            panel,
+            Interval(float(gaps.value[0]), se, ci, p_value, df, "permutation"),
+            _caveats(test, pool.rounding),
             rows=int(panel.counts.sum()),
-            values=gaps.value[:1],
-            variance=Covariance.of(se, df),
-            named=Interval(float(gaps.value[0]), se, ci, p_value, df, "permutation"),
             notes=(note,),
-            caveats=tuple(_caveats(test, pool.rounding)),
-            result=SyntheticEffect,
-            pool=pool,
-            weights=pd.Series(pool.own_fit[0], panel.units[donors], name="weight"),
-            stand_ins=stand_ins,
-            test=test,
+            result=partial(
+                SyntheticEffect,
+                panel=panel,
+                pool=pool,
+                pool_names=panel.units[donors],
+                stand_ins=stand_ins,
+                test=test,
+            ),
         )
 
 
@@ -213,16 +213,6 @@ def _caveats(test: RankTest, rounding: float) -> Iterator[Caveat]:
         )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class SyntheticFit(PanelFit):
-    """The treated units' gap to their synthetic control, among those of the placebos."""
-
-    pool: Pool
-    weights: pd.Series[float]  # in the order of the pool's donors
-    stand_ins: list[list[int]]  # the donors of each placebo
-    test: RankTest
-
-
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class SyntheticEffect(PanelEffect):
     """An effect against a weighted average of donors, with the placebos behind its interval."""
@@ -233,12 +223,15 @@ class SyntheticEffect(PanelEffect):
         **PanelEffect.plot_kinds,
     }
 
-    fit: SyntheticFit
+    pool: Pool
+    pool_names: pd.Index[Any]  # of its donors
+    stand_ins: list[list[int]]  # the donors of each placebo
+    test: RankTest
 
     @property
     def events(self) -> pd.DataFrame:
         """`value`, `se`, `low`, `high`, `p_value` and `units`, by periods since treatment."""
-        test, pool, gaps = self.fit.test, self.fit.pool, self.fit.test.gaps.by_lag
+        test, pool, gaps = self.test, self.pool, self.test.gaps.by_lag
         rank, reach = test.of_gaps(gaps)
         columns = {"value": gaps[0], "se": gaps[1:].std(axis=0, ddof=1)}
         columns |= {"low": gaps[0] - reach, "high": gaps[0] + reach}
@@ -248,34 +241,35 @@ class SyntheticEffect(PanelEffect):
     @property
     def donors(self) -> pd.Series[float]:
         """The weight of each donor, the heaviest first."""
-        return self.fit.weights.sort_values(ascending=False, kind="stable")
+        weights = pd.Series(self.pool.own_fit[0], self.pool_names, name="weight")
+        return weights.sort_values(ascending=False, kind="stable")
 
     @property
     def paths(self) -> pd.DataFrame:
         """`treated` and `synthetic`, by time, or by periods since staggered starts."""
-        pool = self.fit.pool
+        pool = self.pool
         actual, gap, _ = pool.own_fit[1]
         lags = pd.Index(pool.lags, name="periods since treatment")
-        index = lags if np.ptp(pool.start) else self.fit.panel.periods
+        index = lags if np.ptp(pool.start) else self.panel.periods
         return pd.DataFrame({"treated": actual, "synthetic": actual - gap}, index)
 
     @property
     def misfit(self) -> float:
         """The RMSPE (root mean squared gap) before treatment."""
-        return float(self.fit.test.gaps.pre_rmspe[0])
+        return float(self.test.gaps.pre_rmspe[0])
 
     @property
     def rmspe_ratio(self) -> float:
         """The RMSPE after treatment over that before it, whose rank gives the p-value."""
-        return float(self.fit.test.ratios[0])
+        return float(self.test.ratios[0])
 
     @property
     def placebos(self) -> pd.DataFrame:
         """`value`, `misfit` and `rmspe_ratio` by the donors' names, the largest ratio first."""
-        test, donors = self.fit.test, self.fit.weights.index
+        test, donors = self.test, self.pool_names
         names = [
             donors[each[0]] if len(each) == 1 else " + ".join(map(str, donors[each]))
-            for each in self.fit.stand_ins
+            for each in self.stand_ins
         ]
         columns = {"value": test.gaps.value[1:], "misfit": test.gaps.pre_rmspe[1:]}
         columns["rmspe_ratio"] = np.where(test.is_ranked, test.ratios[1:], np.nan)
@@ -288,7 +282,7 @@ class SyntheticEffect(PanelEffect):
         return (
             f"The effect of {self.comparison} on {self.outcome_label} is estimated at "
             f"{number(self.value)}{self._unit}, for {self.population}, but the "
-            f"{100 * self.level:g}% interval is unbounded: {self.fit.test.placebos} placebos are "
+            f"{100 * self.level:g}% interval is unbounded: {self.test.placebos} placebos are "
             "too few to rule out any effect at that level."
         )
 
@@ -304,11 +298,11 @@ class SyntheticEffect(PanelEffect):
         return super().details() | {"donors": self.donors.to_dict(), **own}
 
     def _draw(self, kind: str, ax: Axes | None) -> Axes:
-        start, outcome = int(self.fit.pool.start.max()), self.outcome_label
+        start, outcome = int(self.pool.start.max()), self.outcome_label
         if kind == "paths":
             return plots.paths(self.paths, start, outcome, ax)
         if kind == "placebos":
-            gaps = pd.DataFrame(self.fit.test.gaps.by_lag.T, self.paths.index)
+            gaps = pd.DataFrame(self.test.gaps.by_lag.T, self.paths.index)
             return plots.placebo_gaps(gaps[0], gaps.iloc[:, 1:], start, outcome, ax)
         return super()._draw(kind, ax)
 

@@ -304,19 +304,23 @@ class Fit:
 class SolvedFit(Fit):
     """One estimate from a design that has its own arithmetic for the variance."""
 
-    variance: Covariance
-    named: Interval | None = None  # the interval, if it is not Wald's
+    interval: Interval
+    by_cluster: pd.Series[float] | None = None  # each cluster's influence, if subgroups share them
+    supports: tuple[Support, ...] = ()
     rows: int | None = None  # how many were used, if not all of the sample's
 
     @property
     def n(self) -> int:
         return self.sample.n if self.rows is None else self.rows
 
+    def support(self) -> Sequence[Support]:
+        return self.supports
+
     def covariance(self, gradient: Floats) -> Covariance:
-        return self.variance
+        return Covariance.of(self.interval.se, self.interval.df, self.by_cluster)
 
     def refine(self, interval: Interval, covariance: Covariance, options: Options) -> Interval:
-        return self.named or interval
+        return self.interval
 
 
 def whose_rows(sample: Sample, options: Options) -> str:

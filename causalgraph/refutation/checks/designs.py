@@ -398,7 +398,7 @@ class FitBefore(Check):
 
     def run(self, effect: SyntheticEffect, trial: Trial) -> Verdict:
         own, others = effect.misfit, effect.placebos["misfit"].to_numpy()
-        if own <= effect.fit.pool.rounding:
+        if own <= effect.pool.rounding:
             return Evidence(own).inconclusive(
                 "The synthetic control fits exactly before treatment, as it can by chance when "
                 "donors outnumber periods, so the fit shows nothing; rely on the placebo in time."
@@ -407,7 +407,7 @@ class FitBefore(Check):
             return _too_few(effect, own)
         p_value = (1 + int((others >= own).sum())) / (1 + len(others))
         if own > others.max():  # ranks can go no lower, so go by how far beyond them it lies
-            logs = np.log(others + effect.fit.pool.rounding + others.mean() / 10)
+            logs = np.log(others + effect.pool.rounding + others.mean() / 10)
             beyond = (np.log(own + others.mean() / 10) - logs.mean()) / max(logs.std(ddof=1), 1e-9)
             count = min(len(others), len(effect.donors))
             p_value = min(p_value, two_sided(beyond / np.sqrt(1 + 1 / count), count - 1) / 2)
@@ -436,7 +436,7 @@ class PlaceboInTime(Check):
     takes = (SyntheticEffect,)
 
     def run(self, effect: SyntheticEffect, trial: Trial) -> Verdict:
-        real = effect.fit.pool
+        real = effect.pool
         if real.start.min() <= FEWEST_BEFORE:
             return untested(
                 f"Moving the start back takes {FEWEST_BEFORE + 1} periods before treatment, and "
@@ -477,8 +477,8 @@ class LeaveOneOut(Check):
     def run(self, effect: SyntheticEffect, trial: Trial) -> Verdict:
         if len(effect.donors) < _FEWEST_DONORS:
             return _too_few(effect, None)
-        pool, used = effect.fit.pool, effect.donors[effect.donors > 0].iloc[:_MOST_LEFT_OUT]
-        places = effect.fit.weights.index.get_indexer(used.index).tolist()
+        pool, used = effect.pool, effect.donors[effect.donors > 0].iloc[:_MOST_LEFT_OUT]
+        places = effect.pool_names.get_indexer(used.index).tolist()
         values = np.array([pool.without(place).gaps([]).value[0] for place in places])
         moves = values - effect.value
         table = pd.DataFrame({"weight": used, "value": values, "move": moves})
