@@ -1,24 +1,38 @@
-"""The default model: each covariate's line, and whatever other terms the data ask for."""
+"""The models that find their own terms: `Auto`, which is the default, and `Spline`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats
+from causalgraph.data.block import Block, Floats, Mask
 from causalgraph.data.sample import Sample
-from causalgraph.models.basis import Basis, Learned
-from causalgraph.models.factors import Products, Variable, calendar_of, gaps_of, variables_of
+from causalgraph.models.basis import NUMBER, Basis, Learned, read_terms
+from causalgraph.models.factors import (
+    Factor,
+    Shape,
+    Variable,
+    as_features,
+    calendar_of,
+    gaps_of,
+    variables_of,
+)
 from causalgraph.models.fitted import Family, Fitted, Logistic, Response, Rows, classes
 from causalgraph.models.glm import PSEUDO_ROWS, REFIT_TOLERANCE, Glm, fit_glms
-from causalgraph.models.model import Frozen, Model
-from causalgraph.models.search import Selection, one_against_rest, search
-from causalgraph.models.spline import ROWS_PER_FEATURE, groups_of, main_effects
+from causalgraph.models.model import Frozen, Model, pilot_pseudo_rows
+from causalgraph.models.search import Candidates, Selection, one_against_rest, search
 
+# Harrell's quantiles (Regression Modeling Strategies), by the number of knots.
+_KNOT_QUANTILES = {
+    5: (0.05, 0.275, 0.5, 0.725, 0.95),
+    4: (0.05, 0.35, 0.65, 0.95),
+    3: (0.1, 0.5, 0.9),
+}
+_ROWS_PER_FEATURE = 6  # of the scarcest class; 5 to 9 suffice (Vittinghoff and McCulloch 2007)
 # Weak bends, and weak differences between the arms' slopes, add up to a bias that no search finds
 # term by term. So up to this many of each are always fitted, where the rows can afford them and
 # are not so many that any which matters is found.
@@ -60,10 +74,14 @@ class Auto(Model):
         pilot = sample.pilot
         block = pilot.whole("Auto")
         variables = [*variables_of(sample, block, sample.informative), *gaps_of(sample, block)]
-        most = _MOST_UNTESTED * (pilot.n == sample.n)
-        bent = _with_ridge(main_effects(sample, responses, None, most), pilot, responses)
-        chosen = search(pilot, replace(bent, knots={}), responses, variables, calendar_of(sample))
-        base = replace(bent, learned=_slopes_by_arm(variables, responses, pilot, most))
+        candidates = Candidates(variables, calendar_of(sample))
+        most = _MOST_UNTESTED if pilot.n == sample.n else 0
+        groups = list(_groups(responses, block))
+        bent = _with_ridge(
+            _main_effects(sample, block, groups, most=most), pilot, responses, groups
+        )
+        chosen = search(pilot, replace(bent, knots={}), responses, candidates)
+        base = replace(bent, learned=_slopes_by_arm(variables, sample, block, groups, most))
         basis = replace(_by_arm(chosen, base, sample, block), searched=len(chosen.products))
         if self._score is not None:
             score = _score_terms(self._score, sample, by_arm=not base.learned)
@@ -90,36 +108,34 @@ def _fit(
 
 
 def _slopes_by_arm(
-    variables: Sequence[Variable], responses: Sequence[Response], pilot: Sample, most: int
+    variables: Sequence[Variable], sample: Sample, block: Block, groups: list[Mask], most: int
 ) -> tuple[Learned, ...]:
-    """Each covariate's product with the arm, if the arm is a covariate and can afford them.
+    """Each covariate's product with the arm, if one of two is a covariate and can afford them.
 
     A number enters by its normal score, so that a far value is not extrapolated to.
     """
-    treatment, block, arms = pilot.treatment, pilot.whole("Auto"), np.arange(len(pilot.arms))
     others = {at: each for at, each in enumerate(variables) if not each.is_arm}
-    if len(others) in (0, len(variables)):
+    count = sum(max(len(each.labels) - 1, 1) for each in others.values())
+    if len(others) == len(variables) or not 0 < count <= most:
         return ()
-    count = sum(len(each.labels or "01") - 1 for each in others.values())
-    sizes = (
-        np.bincount(block.t[rows], minlength=len(arms)) for rows in groups_of(responses, block)
-    )
-    if count * (len(arms) - 1) > most or min(map(min, sizes)) < ROWS_PER_FEATURE * count:
+    fewest = min(np.bincount(block.t[rows], minlength=2).min() for rows in groups)
+    if fewest < _ROWS_PER_FEATURE * count:
         return ()
     factors = [(factor,) for at, each in others.items() for factor in each.bounded(at)]
-    products, shown = Products(variables, factors), arms[1:] if len(arms) == 2 else arms
+    slopes, treatment = as_features(variables, factors), sample.treatment
 
     def values(block: Block) -> Floats:
-        contrasts = (block.columns[treatment] == shown[:, None, None]) - 1 / len(arms)
         rest = block.apart_from(treatment)
-        scores = rest.remembered(products, lambda: products(rest))
-        return (scores * contrasts).reshape(-1, len(block))  # type: ignore[no-any-return]
+        scores = rest.remembered(slopes.values, lambda: slopes.values(rest))
+        return scores * (block.columns[treatment] - 0.5)
 
-    names = tuple(f"{name}*{treatment}({pilot.arms[a]})" for a in shown for name in products.names)
+    names = tuple(f"{name}*{treatment}({sample.arms[1]})" for name in slopes.names)
     return (Learned(names, values),)
 
 
-def _with_ridge(base: Basis, pilot: Sample, responses: Sequence[Response]) -> Basis:
+def _with_ridge(
+    base: Basis, pilot: Sample, responses: Sequence[Response], groups: list[Mask]
+) -> Basis:
     """The base with a normal prior on its coefficients, if they could part the classes by chance.
 
     Shrunk scores bias weights, so it is kept for fits with under half a unit of information for
@@ -128,12 +144,12 @@ def _with_ridge(base: Basis, pilot: Sample, responses: Sequence[Response]) -> Ba
     names = [name for name in pilot.informative if name != pilot.treatment]
     if not (names and all(isinstance(each.family, Logistic) for each in responses)):
         return base
+    if min(map(np.count_nonzero, groups)) >= _ROWS_PER_FEATURE * base.width:
+        return base
     block, binary = pilot.whole("Auto"), list(one_against_rest(responses))
     fit = partial(
         fit_glms, pilot, responses=binary, pseudo_rows=PSEUDO_ROWS, tolerance=REFIT_TOLERANCE
     )
-    if min(rows.sum() for rows in groups_of(responses, block)) >= ROWS_PER_FEATURE * base.width:
-        return base
     if all(each.curvature(block).sum() >= each.rank / 2 for each in fit(base)):
         return base
 
@@ -157,7 +173,7 @@ def _by_arm(chosen: Selection, base: Basis, sample: Sample, block: Block) -> Bas
     A copy is held near the range that its arm has seen. A polynomial would otherwise give a far
     row of one arm a wild prediction under another.
     """
-    parts = {each: Products(chosen.variables, ()).without_arm(each) for each in chosen.products}
+    parts = {each: chosen.candidates.without_arm(each) for each in chosen.products}
     varying = dict.fromkeys(part for product, part in parts.items() if part and part != product)
     shared = {
         p: cost for p, cost in chosen.products.items() if parts[p] and parts[p] not in varying
@@ -165,8 +181,8 @@ def _by_arm(chosen: Selection, base: Basis, sample: Sample, block: Block) -> Bas
     basis = replace(chosen, products=shared).added_to(base)
     if not varying:
         return basis
-    products, treatment = Products(chosen.variables, tuple(varying)), sample.treatment
-    values, arms = products(block), np.unique(block.columns[treatment])
+    products, treatment = as_features(chosen.candidates.variables, tuple(varying)), sample.treatment
+    values, arms = products.values(block), np.unique(block.columns[treatment])
     seen = [values[:, block.columns[treatment] == each] for each in arms]
     low, high = (
         np.array([end(each, axis=1) for each in seen])[..., None] for end in (np.min, np.max)
@@ -175,7 +191,7 @@ def _by_arm(chosen: Selection, base: Basis, sample: Sample, block: Block) -> Bas
 
     def copies(block: Block) -> Floats:
         is_in = block.columns[treatment] == arms[:, None, None]
-        return (products(block).clip(low, high) * is_in).reshape(-1, len(block))  # type: ignore[no-any-return]
+        return (products.values(block).clip(low, high) * is_in).reshape(-1, len(block))  # type: ignore[no-any-return]
 
     labels = tuple(f"{n}*{treatment}[{sample.arms[a]}]" for a in arms for n in products.names)
     return replace(basis, learned=(*basis.learned, Learned(labels, copies)))
@@ -200,4 +216,108 @@ def _score_terms(score: Fitted, sample: Sample, *, by_arm: bool) -> Learned:
 
     names = [f"P({treatment} = {arm})" for arm in sample.arms]
     crossed = [f"{name}*{treatment}[{arm}]" for name, arm in zip(names, sample.arms, strict=True)]
-    return Learned((*(names[1:] or [f"E({treatment})"]), *crossed * bool(is_by_arm)), values)
+    plain = names[1:] or [f"E({treatment})"]
+    return Learned(tuple(plain + crossed if is_by_arm else plain), values)
+
+
+@dataclass(frozen=True)
+class Spline(Model):
+    """A smooth logit or linear model, which follows bends and interactions.
+
+    Each number column gets a restricted cubic spline with up to five knots, fewer in a small
+    sample. Squares and products of two columns are chosen as by `Auto`.
+
+    >>> cg.DoublyRobust(outcome=cg.Spline()).outcome
+    Spline()
+    """
+
+    is_flexible: ClassVar[bool] = True
+
+    def describe(self) -> str:
+        return "a regression on restricted cubic splines and the products that the data ask for"
+
+    def draft(self, sample: Sample, responses: Sequence[Response], focus: Rows | None) -> list[Glm]:
+        pilot = sample.pilot
+        block = pilot.whole("Spline")
+        groups = list(_groups(responses, block))
+        basis = _main_effects(sample, block, groups, focus)
+        free = variables_of(sample, block, _free_to_bend(sample, block, groups))
+        variables = [replace(each, shapes=each.shapes[:1]) for each in free]
+        chosen = search(pilot, basis, responses, Candidates(variables, most_factors=2))
+        products = (
+            tuple(sorted(_as_column(factor, variables[factor.variable]) for factor in product))
+            for product in chosen.products
+            if len(product) == 2
+        )
+        basis = basis.plus(list(dict.fromkeys(products)))
+        starts, pseudo_rows = chosen.starts(basis), pilot_pseudo_rows(sample)
+        return fit_glms(pilot, basis, responses, starts, pseudo_rows=pseudo_rows, corrects=True)
+
+
+def _as_column(factor: Factor, variable: Variable) -> tuple[str, int]:
+    """The column or level that, beside the main effects, is the same as the factor."""
+    code = int(factor.at) if factor.shape is Shape.LEVEL else 1 if variable.labels else NUMBER
+    return variable.name, code
+
+
+def _main_effects(
+    sample: Sample,
+    block: Block,
+    groups: list[Mask],
+    focus: Rows | None = None,
+    most: float = np.inf,
+) -> Basis:
+    """Every covariate, with as many bends as the smallest group can afford, up to `most`."""
+    basis = Basis.of(read_terms(None, sample.informative), sample).untangled(sample)
+    redundant = sum(name in sample.levels for name in sample.informative)
+    affordable = min(map(np.count_nonzero, groups)) / _ROWS_PER_FEATURE + redundant - basis.width
+    if (most := min(most, affordable)) < 1:
+        return basis
+    rows = slice(None) if focus is None else np.flatnonzero(focus(block))
+    ordered = {
+        name: np.sort(block.columns[name][rows])
+        for name in _free_to_bend(sample, block, groups)
+        if name not in sample.levels and name not in basis.twins
+    }
+    for count in _KNOT_QUANTILES:
+        knots = {n: k for n, values in ordered.items() if len(k := _knots(values, count)) > 2}
+        if sum(len(each) - 2 for each in knots.values()) <= most:
+            return replace(basis, knots=knots)
+    return basis
+
+
+def _knots(ordered: Floats, count: int) -> Floats:
+    """Up to `count` knots among sorted values; fewer than 3 allow no bend."""
+    distinct: Floats = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    if len(distinct) <= count:
+        return distinct
+
+    def quantiles(values: Floats, count: int) -> Floats:
+        places = np.array(_KNOT_QUANTILES[count]) * (len(values) - 1)
+        return np.asarray(np.interp(places, np.arange(len(values)), values))
+
+    if len(knots := np.unique(quantiles(ordered, count))) < count:
+        # Common values, such as zero earnings, have swallowed some of the quantiles.
+        knots = np.unique(np.append(knots[[0, -1]], quantiles(distinct, count)[1:-1]))
+    return knots
+
+
+def _free_to_bend(sample: Sample, block: Block, groups: list[Mask]) -> list[str]:
+    """The columns, less those with one value in each cluster if clusters are too few for more."""
+    shared = set(sample.by_cluster) - {sample.treatment}
+    if shared:
+        clusters = min(len(np.unique(block.cluster[rows])) for rows in groups)
+        if clusters < _ROWS_PER_FEATURE * (1 + 4 * len(shared)):
+            return [name for name in sample.informative if name not in shared]
+    return list(sample.informative)
+
+
+def _groups(responses: Sequence[Response], block: Block) -> Iterator[Mask]:
+    """Each response's rows, class by class if it has classes: the smallest limits the model."""
+    for response in responses:
+        rows = np.ones(len(block), bool) if response.rows is None else response.rows(block)
+        if isinstance(response.family, Logistic):
+            codes = range(response.family.predictors + 1)
+            yield from (rows & (response.values(block) == code) for code in codes)
+        else:
+            yield rows

@@ -7,19 +7,22 @@ depends on the column's units, origin or direction.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from causalgraph.data.block import Array, Block, Floats, Ints
 from causalgraph.data.sample import Sample
+from causalgraph.models.basis import Learned
+from causalgraph.parallel import in_parallel
 
 LEAST_ROWS = 8  # that a term may set apart
 _CUTS = 24  # even, so that none is at the median, where the two sides would tie
+_CELLS_PER_KNOT = 16
 
 
 class Shape(IntEnum):
@@ -34,6 +37,9 @@ class Shape(IntEnum):
     HINGE = 6
 
 
+_NUMBER_SHAPES = tuple(shape for shape in Shape if shape is not Shape.LEVEL)
+
+
 class Factor(NamedTuple):
     """A function of one variable."""
 
@@ -42,8 +48,57 @@ class Factor(NamedTuple):
     at: float = 0.0  # a level's code, or a standardised cut
     is_flipped: bool = False  # every other level, or the side below the cut
 
+    def flipped(self) -> Factor:
+        """Its mirror image."""
+        return Factor(self.variable, self.shape, self.at, not self.is_flipped)
+
 
 Product = tuple[Factor, ...]  # sorted
+
+
+class BrokenLine:
+    """`np.interp` through some knots, with a table in place of its binary search.
+
+    That search would take most of the time of a prediction. The table's cells widen upwards, as
+    suits a variable's long tail.
+    """
+
+    def __init__(self, knots: Floats, heights: Floats) -> None:
+        self._knots, self._ends = knots, np.append(knots[1:], np.inf)
+        self._slopes = np.append(np.diff(heights) / np.diff(knots), 0)
+        self._intercepts = heights - self._slopes * knots
+        self._density = _CELLS_PER_KNOT * len(knots) / np.sqrt(knots[-1] - knots[0])
+        counts = np.bincount(self._cells(knots[1:]))
+        # The segment in which each cell starts; -1 if it holds more knots than one.
+        self._segments = np.where(counts > 1, -1, counts.cumsum() - counts)
+
+    def __call__(self, values: Floats) -> Floats:
+        values = values.clip(self._knots[0], self._knots[-1])
+        segment = self._segments.take(self._cells(values), mode="clip")
+        crowded = (segment < 0).nonzero()
+        segment += values >= self._ends.take(segment, mode="clip")
+        segment[crowded] = self._ends.searchsorted(values[crowded])
+        values *= self._slopes.take(segment, mode="clip")
+        values += self._intercepts.take(segment, mode="clip")
+        return values
+
+    def _cells(self, values: Floats) -> Ints:
+        return (np.sqrt(values - self._knots[0]) * self._density).astype(np.intp)  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=8)
+def _quantiles(rows: int) -> tuple[Floats, Floats]:
+    """The shares of the rows below each cut, and below each knot of the normal score.
+
+    Both crowd towards the tails, where shapes change most.
+    """
+    from scipy.special import ndtr, ndtri
+
+    grid, knots = np.linspace(-1, 1, _CUTS), max(13, int(rows**0.5 / 2))
+    return (
+        ndtr(ndtri(min(LEAST_ROWS / rows, 0.05)) * (grid + grid**3) / 2),
+        ndtr(np.linspace(1, -1, knots) * ndtri(0.5 / rows)),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,43 +112,73 @@ class Variable:
     name: str
     read: Callable[[Block], Array]
     labels: tuple[Any, ...] = ()
+    shapes: tuple[Shape, ...] = (Shape.LEVEL,)
     centre: float = 0.0
     scale: float = 1.0  # negative if the column is turned
-    cuts: Floats = field(default_factory=lambda: np.empty(0))
-    scores: Floats = field(default_factory=lambda: np.empty((2, 0)))  # values, and their scores
-    shapes: tuple[Shape, ...] = (Shape.LEVEL,)
     distinct: int = 0  # how many values a number has
-    is_arm: bool = False  # it is a treatment with levels
+    cuts: Floats = field(default_factory=lambda: np.empty(0))
+    middles: Floats = field(default_factory=lambda: np.empty(0))  # the mean value of each bin
+    normal_score: Callable[[Floats], Floats] = np.asarray
+    is_arm: bool = False  # it is a treatment with two levels; one with more is any category
 
     @staticmethod
-    def of(name: str, read: Callable[[Block], Array], block: Block) -> Variable:
-        """A number variable, with its cuts and normal scores from the block's rows."""
-        from scipy.special import ndtr, ndtri
+    def of(
+        name: str, read: Callable[[Block], Array], block: Block, labels: tuple[Any, ...] = ()
+    ) -> Variable:
+        """A variable with its cuts and normal scores from the block's rows."""
+        from scipy.special import ndtri
 
-        values = read(block)
+        if len(labels) > 2:
+            return Variable(name, read, labels, middles=np.arange(len(labels), dtype=float))
+        values, rows = read(block), len(block)
         centred = values - (centre := values.mean())
-        scale = centred.std() or 1.0
-        scale *= -1 if np.mean(centred * centred * centred) / scale**3 < -1e-9 else 1
+        squares = centred * centred
+        scale = np.sqrt(squares.mean()) or 1.0
+        if np.dot(squares, centred) / rows / scale**3 < -1e-9:
+            scale = -scale
         distinct, counts = np.unique(centred / scale, return_counts=True)
-        rows, below = len(values), np.cumsum(counts) / len(values)
+        below, (at_cuts, at_knots) = counts.cumsum() / rows, _quantiles(rows)
         gaps = np.arange(len(distinct) - 1)
-        if len(gaps) > _CUTS:  # quantiles that crowd towards the tails, where shapes change most
-            grid = np.linspace(-1, 1, _CUTS)
-            shares = ndtr(ndtri(min(LEAST_ROWS / rows, 0.05)) * (grid + grid**3) / 2)
-            gaps = np.unique(np.interp(shares, below[:-1], gaps).round().astype(int))
-        ranks = below - counts / rows / 2
-        shares = ndtr(np.linspace(1, -1, max(13, int(rows**0.5 / 2))) * ndtri(0.5 / rows))
-        knots = np.unique(np.interp(shares, ranks, distinct))
-        scores = np.array([knots, ndtri(np.interp(knots, distinct, ranks))])
-        cuts = (distinct[gaps] + distinct[gaps + 1]) / 2
-        shapes = tuple(set(Shape) - {Shape.LEVEL}) if len(distinct) > 2 else (Shape.STEP,)
-        return Variable(
-            name, read, (), centre, scale, cuts, scores, tuple(sorted(shapes)), len(distinct)
-        )
+        if len(gaps) > _CUTS:
+            gaps = np.unique(np.interp(at_cuts, below[:-1], gaps).round().astype(int))
+        cuts, firsts = (distinct[gaps] + distinct[gaps + 1]) / 2, np.append(0, gaps + 1)
+        middles = np.add.reduceat(distinct * counts, firsts) / np.add.reduceat(counts, firsts)
+        found = partial(Variable, name, read, labels, centre=centre, scale=scale)
+        found = partial(found, distinct=len(distinct), cuts=cuts, middles=middles)
+        if len(distinct) <= 2:
+            return found((Shape.STEP,))
+        ranks = below - counts / (2 * rows)
+        knots = np.unique(np.interp(at_knots, ranks, distinct))
+        score = BrokenLine(knots, ndtri(np.interp(knots, distinct, ranks)))
+        return found(_NUMBER_SHAPES, normal_score=score)
 
     @property
     def is_category(self) -> bool:
-        return self.shapes == (Shape.LEVEL,)
+        return self.shapes[0] is Shape.LEVEL
+
+    def values(self, block: Block) -> Array:
+        """The codes, or the standardised numbers."""
+        values = self.read(block)
+        return values if self.is_category else (values - self.centre) / self.scale
+
+    def bins(self, block: Block) -> Ints:
+        """Each row's code, or how many of the cuts lie below its value."""
+        values = self.values(block)
+        if self.is_category:
+            return values
+        return (values > self.cuts[:, None]).view(np.uint8).sum(axis=0, dtype=np.uint8)  # type: ignore[no-any-return]
+
+    def runs(self) -> Iterator[tuple[Shape, Floats, bool]]:
+        """Its factors, in runs that differ only in where they are. A step stands for both sides."""
+        for shape in self.shapes:
+            if shape is Shape.LEVEL:
+                yield shape, self.middles, False
+            elif shape < Shape.LEVEL:
+                yield shape, np.zeros(1), False
+            elif len(self.cuts):
+                yield shape, self.cuts, False
+                if shape is Shape.HINGE:
+                    yield shape, self.cuts, True
 
     def bounded(self, place: int) -> list[Factor]:
         """The simplest factors that no far value can sway, for the variable at this place."""
@@ -103,11 +188,6 @@ class Variable:
             return [Factor(place, Shape.SCORE)]
         return [Factor(place, Shape.STEP, cut) for cut in self.cuts]
 
-    def values(self, block: Block) -> Array:
-        """The codes, or the standardised numbers."""
-        values = self.read(block)
-        return values if self.is_category else (values - self.centre) / self.scale
-
     def apply(self, shape: Shape, at: Any, is_flipped: bool, values: Array) -> Array:
         """A factor of these values. A column of several `at` gives a row for each."""
         match shape:
@@ -116,42 +196,38 @@ class Variable:
             case Shape.STEP:
                 return values <= at if is_flipped else values > at  # type: ignore[no-any-return]
             case Shape.HINGE:
-                return np.maximum(at - values if is_flipped else values - at, 0.0)  # type: ignore[no-any-return]
+                return (at - values if is_flipped else values - at).clip(0, np.inf)  # type: ignore[no-any-return]
         if shape in (Shape.SCORE, Shape.SQUARED_SCORE):
-            values = np.interp(values, *self.scores)
+            values = self.normal_score(values)
         return values if shape in (Shape.LINE, Shape.SCORE) else values * values
 
     def describe(self, factor: Factor) -> str:
         """A factor as a table shows it, such as `age[> 64.5]`."""
-        name, at = self.name, self.centre + self.scale * factor.at
-        is_above = factor.is_flipped == (self.scale < 0)
+        name, is_above = self.name, factor.is_flipped == (self.scale < 0)
         if factor.shape is Shape.LEVEL:
-            return f"{name}[{'not ' * factor.is_flipped}{self.labels[int(factor.at)]}]"
+            return f"{name}[{'not ' if factor.is_flipped else ''}{self.labels[int(factor.at)]}]"
         if self.labels:
             return f"{name}[{self.labels[int(is_above)]}]"
-        return {
-            Shape.LINE: name,
-            Shape.SQUARE: f"{name}*{name}",
-            Shape.SCORE: f"score({name})",
-            Shape.SQUARED_SCORE: f"score({name})*score({name})",
-            Shape.STEP: f"{name}[{'>' if is_above else '<'} {at:g}]",
-            Shape.HINGE: f"hinge({name} {'>' if is_above else '<'} {at:g})",
-        }[factor.shape]
+        if factor.shape >= Shape.STEP:
+            side = f"{'>' if is_above else '<'} {self.centre + self.scale * factor.at:g}"
+            return f"{name}[{side}]" if factor.shape is Shape.STEP else f"hinge({name} {side})"
+        if factor.shape in (Shape.SCORE, Shape.SQUARED_SCORE):
+            name = f"score({name})"
+        return name if factor.shape in (Shape.LINE, Shape.SCORE) else f"{name}*{name}"
 
 
 def variables_of(sample: Sample, block: Block, names: Sequence[str]) -> list[Variable]:
     """A variable for each of these covariates, with its cuts from the block's rows."""
-    found = []
-    for name in names:
-        labels, read = sample.levels.get(name, ()), partial(_column, name)
-        if len(labels) > 2:
-            found.append(Variable(name, read, labels))
-            continue
-        variable = replace(Variable.of(name, read, block), labels=labels)
-        if name == sample.treatment and len(variable.shapes) > 1:  # a dose must stay smooth
-            variable = replace(variable, shapes=(Shape.LINE, Shape.SQUARE))
-        found.append(replace(variable, is_arm=name == sample.treatment and bool(sample.arms)))
-    return found
+
+    def variable(name: str) -> Variable:
+        found = Variable.of(name, partial(_column, name), block, sample.levels.get(name, ()))
+        if name != sample.treatment:
+            return found
+        if len(found.shapes) > 1:  # a dose must stay smooth
+            return replace(found, shapes=(Shape.LINE, Shape.SQUARE))
+        return replace(found, is_arm=len(sample.arms) == 2)
+
+    return list(in_parallel(variable, names, len(block)))
 
 
 def gaps_of(sample: Sample, block: Block) -> list[Variable]:
@@ -186,37 +262,23 @@ def _in_cycle(name: str, unit: str, length: int, block: Block) -> Array:
     return times.astype(f"M8[{unit}]").astype(np.int64) % length
 
 
-@dataclass(frozen=True, eq=False)
-class Products:
-    """Products of factors, as features of a basis."""
+def as_features(variables: Sequence[Variable], products: Sequence[Product]) -> Learned:
+    """The products, with their names, as features of a basis."""
+    names = ("*".join(variables[f.variable].describe(f) for f in each) for each in products)
+    return Learned(tuple(names), partial(evaluate, variables, products))
 
-    variables: Sequence[Variable]
-    products: Sequence[Product]
 
-    def without_arm(self, product: Product) -> Product:
-        """The product's factors of covariates."""
-        return tuple(factor for factor in product if not self.variables[factor.variable].is_arm)
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(
-            "*".join(self.variables[factor.variable].describe(factor) for factor in product)
-            for product in self.products
-        )
-
-    def __call__(self, block: Block) -> Floats:
-        values = cache(lambda variable: self.variables[variable].values(block))
-
-        @cache
-        def of(factor: Factor) -> Array:
-            return self.variables[factor.variable].apply(*factor[1:], values(factor.variable))
-
-        result = np.empty((len(self.products), len(block)))
-        for row, product in zip(result, self.products, strict=True):
-            row[:] = of(product[0]) if product else 1
-            for factor in product[1:]:
-                row *= of(factor)
-        return result
+def evaluate(variables: Sequence[Variable], products: Sequence[Product], block: Block) -> Floats:
+    """The products' values, with a row for each product."""
+    needed = {factor for product in products for factor in product}
+    values = {at: variables[at].values(block) for at in {factor.variable for factor in needed}}
+    factors = {f: variables[f.variable].apply(*f[1:], values[f.variable]) for f in needed}
+    result = np.empty((len(products), len(block)))
+    for row, product in zip(result, products, strict=True):
+        row[:] = factors[product[0]] if product else 1
+        for factor in product[1:]:
+            row *= factors[factor]
+    return result
 
 
 @dataclass(frozen=True, eq=False)

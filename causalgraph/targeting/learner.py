@@ -18,10 +18,10 @@ from causalgraph.data.block import Block, Floats, Mask
 from causalgraph.data.sample import Sample
 from causalgraph.inference.covariance import sandwich
 from causalgraph.inference.estimates import Estimates
-from causalgraph.models.basis import Basis, Design, Learned
-from causalgraph.models.factors import Products, Variable, variables_of
+from causalgraph.models.basis import Basis, Design
+from causalgraph.models.factors import as_features, variables_of
 from causalgraph.models.fitted import Response
-from causalgraph.models.search import search
+from causalgraph.models.search import Candidates, search
 from causalgraph.parallel import cached_property
 from causalgraph.targeting.scores import units
 
@@ -91,11 +91,11 @@ class Learner:
         return replace(model, covariance=np.mean(own, axis=0), df=df)
 
     @cached_property
-    def _variables(self) -> list[Variable]:
+    def _candidates(self) -> Candidates:
         block = self.sample.pilot.whole("")
         found = variables_of(self.sample, block, self.sample.informative)
         # A number with as many values as rows is never made a category, which nothing would shrink.
-        return [replace(each, distinct=len(block)) for each in found]
+        return Candidates([replace(each, distinct=len(block)) for each in found])
 
     @cached_property
     def _lines(self) -> Basis:
@@ -116,14 +116,14 @@ class Learner:
         # product of two columns that do nothing alone.
         bases = cycle([Basis.of([], rows), self._lines])
         chosen = [
-            search(each, next(bases), [response], self._variables).products for each in searched
+            search(each, next(bases), [response], self._candidates).products for each in searched
         ]
         union = list(dict.fromkeys(product for each in chosen for product in each))
-        products = Products(self._variables, union)
-        basis = replace(self._lines, learned=(Learned(products.names, products),))
+        variables = self._candidates.variables
+        basis = replace(self._lines, learned=(as_features(variables, union),))
         places = 1 + len(basis.features) + np.arange(len(union))
         # A line's prior is per standard deviation of its column, and a level's per unit.
-        spread = {each.name: abs(each.scale) for each in self._variables if not each.labels}
+        spread = {each.name: abs(each.scale) for each in variables if not each.labels}
         scale = np.array([1 / spread.get(f[0][0], 1) if f else 1 for _, f in basis.layout(rows)])
         scale[places] = 1
 
