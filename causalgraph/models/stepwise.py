@@ -12,6 +12,7 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats, Largest
 from causalgraph.data.sample import Sample
+from causalgraph.display.progress import progress
 from causalgraph.errors import MethodError
 from causalgraph.models.basis import Basis, Term, as_names, features_of, read_terms
 from causalgraph.models.fitted import Logistic, Response, Rows
@@ -70,8 +71,16 @@ def _grow(sample: Sample, fits: list[Glm], terms: Sequence[Term], threshold: flo
             f"{MOST_CANDIDATES:,}. Raise `linear`, pass quadratic=float('inf'), or use Spline."
         )
     candidates = [term for term in terms if term not in fits[0].basis.terms]
-    while candidates:
-        ceilings = _ceilings(sample, fits, candidates)
+    # Terms of numbers are one feature each, and their design serves every round.
+    numbers = [term for term in candidates if not sample.levels.keys() & set(term)]
+    singles = [(name,) for term in numbers for name in term]  # with these, products are centred
+    features = [features_of(term, sample)[0] for term in dict.fromkeys([*numbers, *singles])]
+    extra = Basis((), tuple(features), fits[0].basis.centres)
+    is_logit = len(fits) == 1 and type(fits[0].response.family) is Logistic
+    for _ in progress(range(len(candidates)), "Choosing terms"):
+        known = _ceilings(sample, fits[0], extra) if is_logit and numbers else ()
+        by_term = dict(zip(numbers, known, strict=False))
+        ceilings = np.array([by_term.get(term, np.inf) for term in candidates])
         best, winner, grown = threshold - 1e-9, None, fits
         for at in np.argsort(-ceilings, kind="stable"):
             if ceilings[at] <= best:
@@ -100,33 +109,49 @@ def _with_term(sample: Sample, fits: list[Glm], term: Term) -> list[Glm]:
     return fit_glms(sample, basis, [fit.response for fit in fits], starts if is_warm else None)
 
 
-def _ceilings(sample: Sample, fits: list[Glm], terms: list[Term]) -> Floats:
-    """The most that each term could gain, from its score test: only possible winners are refitted.
+def _ceilings(sample: Sample, fit: Glm, extra: Basis) -> Floats:
+    """The most that each feature of `extra` could add to a logit, so that few need a refit.
 
-    The test is the gain's quadratic approximation. It is widened by how far the step would move
-    the rows, and given up where a few rows dominate the term.
+    One linearised Newton step gives chances that meet the wider model's score equations. If they
+    lie between 0 and 1, then by duality their divergence from the fit's own chances bounds the
+    gain. That divergence is at most twice the score test, which is bound enough for a weak term.
     """
-    fit, ceilings = fits[0], np.full(len(terms), np.inf)
-    if len(fits) > 1 or type(fit.response.family) is not Logistic:
-        return ceilings
-    simple = [i for i, term in enumerate(terms) if not sample.levels.keys() & set(term)]
-    features = [features_of(terms[i], sample)[0] for i in simple]
-    singles = dict.fromkeys((factor,) for feature in features for factor in feature)
-    extra = Basis((), tuple(dict.fromkeys([*features, *singles])), fit.basis.centres)
 
-    def part(block: Block) -> tuple[Floats, Floats, Floats, Floats, Largest]:
-        values = extra.design(block).dense[1 : 1 + len(features)]
+    def moments(block: Block) -> tuple[Floats, Floats, Floats, Largest, Largest]:
+        design, values = fit.basis.design(block), extra.design(block).dense[1:]
         weighted = values * fit.curvature(block)
-        crossed = fit.basis.design(block).sums(weighted)
-        squares = np.multiply(weighted, values, out=weighted)
-        cubes = np.einsum("ij,ij->i", squares, np.abs(values))
-        score = values @ fit.residual(block)[0]
-        return score, crossed, squares.sum(axis=1), cubes, Largest(squares.max(axis=1))
+        return (
+            values @ fit.residual(block)[0],
+            design.sums(weighted),
+            np.vecdot(weighted, values),
+            Largest(np.maximum(values.max(axis=1), -values.min(axis=1))),
+            Largest(design.quadratic(fit.inverse).max()),
+        )
 
-    score, crossed, squares, cubes, largest = sample.sum(part)
-    left = squares - np.einsum("ij,ij->i", crossed @ fit.inverse, crossed)
-    trusted = (left > 1e-4 * squares) & (largest.value < 0.1 * squares)
-    step = np.abs(score[trusted] / left[trusted])
-    moves = step * cubes[trusted] / squares[trusted]
-    ceilings[np.array(simple, int)[trusted]] = step**2 * left[trusted] * (1 + moves) + 0.01
-    return ceilings
+    score, crossed, squares, largest, leverage = sample.sum(moments)
+    slopes = crossed @ fit.inverse
+    explained = np.abs(np.vecdot(slopes, crossed))
+    is_new = squares - explained > 1e-4 * squares
+    step = is_new * score / np.where(is_new, squares - explained, 1)
+    test = step * score
+    # No row's linear predictor moves further than this, and a move of up to 1 leaves a chance.
+    reach = np.abs(step) * (largest.value + np.sqrt(explained * leverage.value))
+    close = np.flatnonzero(is_new & ((reach > 1) | (2 * test > test.max())))
+
+    def divergence(block: Block) -> Floats:
+        (chance,), values = fit.predict(block), extra.design(block).dense[1 + close]
+        moves = step[close, None] * (values - fit.basis.design(block).times(slopes[close]))
+        weight, rest = fit.weight(block), 1 - chance
+        of_ones = _entropy(weight * chance, 1 + rest * moves)
+        return of_ones + _entropy(weight * rest, 1 - chance * moves)
+
+    ceilings = np.where(is_new, 2 * test, np.inf)
+    ceilings[close] = 2 * sample.sum(divergence)
+    return 1.001 * ceilings + 0.01  # type: ignore[no-any-return]
+
+
+def _entropy(mass: Floats, ratios: Floats) -> Floats:
+    """For each row of `ratios`, the relative entropy of a `mass` that is multiplied by them."""
+    positive = ratios.clip(1e-300, np.inf)
+    is_possible = (positive - ratios) @ mass < 1e-6  # a separated row's chance is only rounding
+    return np.where(is_possible, (positive * np.log(positive)) @ mass, np.inf)
