@@ -32,7 +32,7 @@ _KNOT_QUANTILES = {
     4: (0.05, 0.35, 0.65, 0.95),
     3: (0.1, 0.5, 0.9),
 }
-_ROWS_PER_FEATURE = 6  # of the scarcest class; 5 to 9 suffice (Vittinghoff and McCulloch 2007)
+ROWS_PER_FEATURE = 6  # of the scarcest class; 5 to 9 suffice (Vittinghoff and McCulloch 2007)
 # Weak bends, and weak differences between the arms' slopes, add up to a bias that no search finds
 # term by term. So up to this many of each are always fitted, where the rows can afford them and
 # are not so many that any which matters is found.
@@ -119,7 +119,7 @@ def _slopes_by_arm(
     if len(others) == len(variables) or not 0 < count <= most:
         return ()
     fewest = min(np.bincount(block.t[rows], minlength=2).min() for rows in groups)
-    if fewest < _ROWS_PER_FEATURE * count:
+    if fewest < ROWS_PER_FEATURE * count:
         return ()
     factors = [(factor,) for at, each in others.items() for factor in each.bounded(at)]
     slopes, treatment = as_features(variables, factors), sample.treatment
@@ -144,7 +144,7 @@ def _with_ridge(
     names = [name for name in pilot.informative if name != pilot.treatment]
     if not (names and all(isinstance(each.family, Logistic) for each in responses)):
         return base
-    if min(map(np.count_nonzero, groups)) >= _ROWS_PER_FEATURE * base.width:
+    if min(map(np.count_nonzero, groups)) >= ROWS_PER_FEATURE * base.width:
         return base
     block, binary = pilot.whole("Auto"), list(one_against_rest(responses))
     fit = partial(
@@ -270,7 +270,7 @@ def _main_effects(
     """Every covariate, with as many bends as the smallest group can afford, up to `most`."""
     basis = Basis.of(read_terms(None, sample.informative), sample).untangled(sample)
     redundant = sum(name in sample.levels for name in sample.informative)
-    affordable = min(map(np.count_nonzero, groups)) / _ROWS_PER_FEATURE + redundant - basis.width
+    affordable = min(map(np.count_nonzero, groups)) / ROWS_PER_FEATURE + redundant - basis.width
     if (most := min(most, affordable)) < 1:
         return basis
     rows = slice(None) if focus is None else np.flatnonzero(focus(block))
@@ -307,7 +307,7 @@ def _free_to_bend(sample: Sample, block: Block, groups: list[Mask]) -> list[str]
     shared = set(sample.by_cluster) - {sample.treatment}
     if shared:
         clusters = min(len(np.unique(block.cluster[rows])) for rows in groups)
-        if clusters < _ROWS_PER_FEATURE * (1 + 4 * len(shared)):
+        if clusters < ROWS_PER_FEATURE * (1 + 4 * len(shared)):
             return [name for name in sample.informative if name not in shared]
     return list(sample.informative)
 

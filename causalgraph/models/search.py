@@ -543,7 +543,7 @@ class _Screen:
             part = block.take(rows)
             codes = np.array([each.bins(part) for each in self._variables])
             bins = np.add(codes.T, offsets[:-1], dtype=np.int32, order="C").ravel()
-            ends = np.arange(0, len(bins) + 1, width, np.int32)
+            ends = np.arange(0, len(bins) + 1, width, dtype=np.int32)
             return rows, sparse.csc_array((ones[: len(bins)], bins, ends), (offsets[-1], len(part)))
 
         edges = pairwise(range(0, len(block) + _STRIP_ROWS, _STRIP_ROWS))

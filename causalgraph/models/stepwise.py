@@ -147,7 +147,7 @@ def _ceilings(sample: Sample, fit: Glm, extra: Basis) -> Floats:
 
     ceilings = np.where(is_new, 2 * test, np.inf)
     ceilings[close] = 2 * sample.sum(divergence)
-    return 1.001 * ceilings + 0.01  # type: ignore[no-any-return]
+    return 1.001 * ceilings + 0.01
 
 
 def _entropy(mass: Floats, ratios: Floats) -> Floats:

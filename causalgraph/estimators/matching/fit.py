@@ -23,11 +23,11 @@ from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.matching.neighbours import Links, Pool, Search, Space, require_room
 from causalgraph.inference.estimates import Parts
 from causalgraph.models import Spline
+from causalgraph.models.auto import ROWS_PER_FEATURE
 from causalgraph.models.basis import Basis
 from causalgraph.models.fitted import Family, Fitted, Response
 from causalgraph.models.glm import Glm, fit_glms
 from causalgraph.models.model import fit_models
-from causalgraph.models.spline import ROWS_PER_FEATURE
 from causalgraph.parallel import cached_property
 
 _NEIGHBOURS = 2
