@@ -182,9 +182,11 @@ def plain_numbers(cells: pa.Array, decimal: str | None, is_stated: bool = True) 
         numbers = digits.cast(pa.float64())
     except pa.ArrowInvalid:
         return None
-    if pc.floor(numbers).equals(numbers) and has_leading_zeros(cells):
+    sizes = np.abs(numbers.drop_null().to_numpy())
+    if (sizes == np.floor(sizes)).all() and has_leading_zeros(cells):
         return None
-    return numbers if is_stated or not _may_be_thousands(digits, numbers) else None
+    in_hundreds = not is_stated and 100 <= np.fmax.reduce(sizes, initial=0) < 1000
+    return None if in_hundreds and _may_be_thousands(digits) else numbers
 
 
 def plain_codes(cells: pa.Array) -> pa.Array | None:
@@ -208,10 +210,8 @@ def narrowest(numbers: NDArray[np.float64]) -> NDArray[Any]:
     return whole if np.array_equal(whole, numbers) else numbers
 
 
-def _may_be_thousands(digits: pa.Array, numbers: pa.Array) -> bool:
+def _may_be_thousands(digits: pa.Array) -> bool:
     """Whether these are like 850 and 1.759: some in the hundreds, and all points before three."""
-    if not 100 <= (pc.max(pc.abs(numbers)).as_py() or 0) < 1000:
-        return False
     pointed = digits.filter(pc.match_substring(digits, "."))
     return (
         all(share(matches(each, _GROUPED)) == 1 for each in (pointed[:16], pointed))
