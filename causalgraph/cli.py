@@ -63,22 +63,21 @@ def _show_warning(message: object, *_: object, **__: object) -> None:
     click.echo(f"Warning: {message}", err=True)
 
 
-def _by_column(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, list[str]] | None:
-    codes: dict[str, list[str]] = {}
+def _by_column(pairs: tuple[str, ...]) -> dict[str, list[str]]:
+    values: dict[str, list[str]] = {}
     for pair in pairs:
-        column, _, code = pair.rpartition("=")
+        column, _, value = pair.rpartition("=")
         if not column:
             raise click.BadParameter(f"{pair!r} names no column. Write it as in age=-9.")
-        codes.setdefault(column, []).append(code)
-    return codes or None
+        values.setdefault(column, []).append(value)
+    return values
 
 
-def _fills(context: object, option: object, pairs: tuple[str, ...]) -> dict[str, str] | None:
-    values = _by_column(context, option, pairs)
-    return (values and {column: each[-1] for column, each in values.items()}) or None
+def _fills(pairs: tuple[str, ...]) -> dict[str, str]:
+    return {column: values[-1] for column, values in _by_column(pairs).items()}
 
 
-def _criteria(_: object, __: object, given: tuple[str, ...]) -> dict[str, Any] | None:
+def _criteria(given: tuple[str, ...]) -> dict[str, Any]:
     criteria: dict[str, Any] = {}
     for text in given:
         column, _, value = (part.strip() for part in text.partition("="))
@@ -90,7 +89,26 @@ def _criteria(_: object, __: object, given: tuple[str, ...]) -> dict[str, Any] |
                 "'age>=40' and 'age<=65'."
             )
         found.update({end: value}) if end else found.append(value)
-    return criteria or None
+    return criteria
+
+
+def _lone(names: tuple[str, ...]) -> str | tuple[str, ...]:
+    return names[0] if len(names) == 1 else names
+
+
+def _adjustment(names: tuple[str, ...]) -> str | tuple[str, ...]:
+    return names[0] if names in [("optimal",), ("minimal",)] else names
+
+
+def _repeatable(flags: str, metavar: str, text: str, read: Any = tuple) -> _Decorator:
+    """An option that may be given several times, whose values `read` makes into one setting."""
+    return click.option(
+        *flags.split(),
+        multiple=True,
+        metavar=metavar,
+        callback=lambda _, __, values: read(values) if values else None,
+        help=f"{text} Repeatable.",
+    )
 
 
 def _together(*parameters: _Decorator) -> _Decorator:
@@ -101,19 +119,13 @@ _question = _together(
     click.argument("graph"),
     click.option("-t", "--treatment", metavar="NODE", help="Default: the graph's [exposure]."),
     click.option("-y", "--outcome", metavar="NODE", help="Default: the graph's [outcome]."),
-    click.option(
-        "--adjust",
-        multiple=True,
-        metavar="NODE",
-        callback=lambda _, __, names: names[0] if names in [("optimal",), ("minimal",)] else names,
-        help="A node to adjust for (repeatable), or optimal (the default) or minimal.",
-    ),
+    _repeatable("--adjust", "NODE", "A node, or optimal (the default) or minimal.", _adjustment),
     click.option(
         "--strategy", type=click.Choice(["backdoor", "frontdoor", "instrument", "general"])
     ),
-    click.option("--through", multiple=True, metavar="NODE", help="A mediator. Repeatable."),
-    click.option("--latent", multiple=True, metavar="NODE", help="Unmeasured. Repeatable."),
-    click.option("--selected", multiple=True, metavar="NODE", help="Selected on. Repeatable."),
+    _repeatable("--through", "NODE", "A mediator."),
+    _repeatable("--latent", "NODE", "Unmeasured."),
+    _repeatable("--selected", "NODE", "Selected on."),
 )
 _data = _together(
     click.argument("path", metavar="DATA"),
@@ -184,42 +196,17 @@ def identify(as_json: bool, **options: Any) -> None:
 @click.option("--duration", metavar="COLUMN", help="Follow-up time, for the time to an event.")
 @click.option("--horizon", type=float, help="The time by which the risk is taken.")
 @click.option("--censored", metavar="LEVEL", help="The outcome's level for still at risk.")
-@click.option("--categorical", multiple=True, metavar="COLUMN", help="Holds codes. Repeatable.")
-@click.option("--amounts", multiple=True, metavar="COLUMN", help="Holds amounts. Repeatable.")
-@click.option(
-    "--missing-code",
-    "missing_codes",
-    multiple=True,
-    metavar="COLUMN=CODE",
-    callback=_by_column,
-    help="A code that stands for missing, such as age=-9. Repeatable.",
-)
-@click.option(
-    "--fill",
-    multiple=True,
-    metavar="COLUMN=VALUE",
-    callback=_fills,
-    help="What a blank stands for, such as pregnancies=0. Repeatable.",
-)
-@click.option(
-    "--where",
-    multiple=True,
-    metavar="CRITERION",
-    callback=_criteria,
-    help="Eligible rows, such as sex=female or 'age>=40'. Repeatable.",
-)
+@_repeatable("--categorical", "COLUMN", "Holds codes.")
+@_repeatable("--amounts", "COLUMN", "Holds amounts.")
+@_repeatable("--missing-code missing_codes", "COLUMN=CODE", "Is missing, as in age=-9.", _by_column)
+@_repeatable("--fill", "COLUMN=VALUE", "What a blank stands for, such as pregnancies=0.", _fills)
+@_repeatable("--where", "CRITERION", "Eligible rows, such as sex=female or 'age>=40'.", _criteria)
 @click.option("--missing", type=click.Choice(["error", "drop", "weight", "impute"]))
 @click.option("--imputations", type=int, help="With --missing impute. Default: 20.")
 @click.option("--weights", metavar="COLUMN", help="Sampling weights.")
 @click.option("--cluster", multiple=True, metavar="COLUMN", help="Cluster labels. Up to twice.")
 @click.option("--survey-strata", metavar="COLUMN", help="Strata, in which clusters are nested.")
-@click.option(
-    "--by",
-    multiple=True,
-    metavar="COLUMN",
-    callback=lambda _, __, names: names[0] if len(names) == 1 else names,
-    help="Also give the effect within each level. Repeatable.",
-)
+@_repeatable("--by", "COLUMN", "Also give the effect within each level.", _lone)
 @click.option("--level", type=float, help="Of the interval. Default: 0.95.")
 @click.option("--seed", type=int, help="Default: 0.")
 @click.option("--check", is_flag=True, help="Run the default checks too, as --strict does.")

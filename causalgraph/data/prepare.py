@@ -38,7 +38,7 @@ from causalgraph.data.schema import (
     require_numbers,
     survey,
 )
-from causalgraph.data.source import Source, Subgroup, Table, open_source
+from causalgraph.data.source import Partition, Source, Subgroup, Table, open_source
 from causalgraph.data.strata import STRATUM, SamplingDesign, cluster_keys, design_of
 from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.io.cells import Rule
@@ -229,7 +229,7 @@ def prepare(
     has_design = reading.survey_strata or (is_divided and len(reading.clusters) == 1)
     design = design_of(source, reading.survey_strata, reading.cluster) if has_design else None
     encode = _Encoder(read, reading, named, codes, in_days, mean_weight, table.is_shared, design)
-    frame = table.frame
+    frame = table.held
     rows = Streamed(table, encode) if frame is None else Held.of(encode(frame, np.arange(n_given)))
     units = {name: unit for name in names if (unit := table.info[name].unit)}
     varying = [name for name in covariates if name not in levels] + [*filter(None, [outcome])]
@@ -388,7 +388,7 @@ class _Encoder:
     copies: bool
     design: SamplingDesign | None
 
-    def __call__(self, frame: pd.DataFrame, rows: Ints) -> Block:
+    def __call__(self, frame: Partition, rows: Ints) -> Block:
         cells, outcome, weights = self.read(frame), self.roles.outcome, self.reading.weights
         gappy = [outcome] if outcome and self.reading.missing == "weight" else []
         keep = complete_rows(cells, gappy)

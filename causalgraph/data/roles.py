@@ -21,7 +21,7 @@ import pandas as pd
 
 from causalgraph.data.block import Floats, Mask
 from causalgraph.data.schema import Cells, Extremes, Tally, require_numbers, survey
-from causalgraph.data.source import Keep, Source, Subgroup
+from causalgraph.data.source import Keep, Partition, Source, Subgroup
 from causalgraph.errors import DataError, MethodError, listing, suggestion
 from causalgraph.io.cells import ColumnInfo, as_value_of
 from causalgraph.io.spellings import binary_words
@@ -226,16 +226,16 @@ def eligible(source: Source, criteria: Criteria) -> Source:
         levels = Levels(name, tallies[name], table.info[name])
         keeps[name], words[name] = (_among if name in listed else _in_range)(levels, criteria[name])
 
-    def flow(frame: pd.DataFrame) -> Any:
+    def flow(rows: Partition) -> Any:
         """For each criterion in turn, the `counts` of its subgroup."""
-        left, counts = np.ones(len(frame), bool), []
+        left, counts = np.ones(len(rows), bool), []
         for name, keep in keeps.items():
-            kept, blank = left & keep(frame), left & frame[name].isna().to_numpy()
+            kept, blank = left & keep(rows), left & rows[name].isna().to_numpy()
             counts.append([kept.sum(), left.sum() - kept.sum(), blank.sum()])
             left = kept
         return np.array(counts)
 
-    for name, counts in zip(names, np.asarray(table.total(flow)).tolist(), strict=True):
+    for name, counts in zip(names, table.total(flow).tolist(), strict=True):
         source = Subgroup(source, name, keeps[name], f"{name} is {words[name]}", counts)
         if not counts[0]:
             earlier = "" if name == names[0] else " among those that meet the earlier criteria"
@@ -253,15 +253,15 @@ def _among(levels: Levels, chosen: Any) -> tuple[Keep, str]:
     words = " or ".join(map(str, chosen)) if len(chosen) <= 6 else f"one of {len(chosen):,} levels"
     if levels.tally.kind:
         spans = [_in_range(levels, {"min": time, "max": time})[0] for time in chosen]
-        return lambda frame: np.logical_or.reduce([keep(frame) for keep in spans]), words
+        return lambda rows: np.logical_or.reduce([keep(rows) for keep in spans]), words
     # A whole number may just be absent, as an age may. A word that is absent is likely misspelt.
     for level in chosen:
         if isinstance(level_key(level), str):
             levels.require(level, _CRITERION)
     wanted = set(map(levels.find, chosen)) - {None}
 
-    def keep(frame: pd.DataFrame) -> Mask:
-        codes, distinct = Cells(frame[levels.name]).coded()
+    def keep(rows: Partition) -> Mask:
+        codes, distinct = Cells(rows[levels.name]).coded()
         return np.array([*(levels.find(value) in wanted for value in distinct), False])[codes]
 
     return keep, words
@@ -279,8 +279,8 @@ def _in_range(levels: Levels, bounds: Any) -> tuple[Keep, str]:
         return _among(levels, chosen)[0], words
     require_numbers(name, levels.tally, " To choose among levels, list them in where=.")
 
-    def keep(frame: pd.DataFrame) -> Mask:
-        column = frame[name]
+    def keep(rows: Partition) -> Mask:
+        column = rows[name]
         values = Cells(column).numbers()
         least = -np.inf if low is None else _span(name, low, column)[0]
         most = np.inf if high is None else _span(name, high, column)[1]
@@ -480,16 +480,17 @@ def _far_codes(extremes: Extremes, are_dates: bool) -> list[float]:
     """
     for step in (1, -1):
         values, counts = extremes.values[::step].tolist(), extremes.counts[::step].tolist()
-        are_codes = not are_dates
+        are_piles, are_codes = True, not are_dates
         for size in range(1, min(_MOST_CODES, len(values) - 2) + 1):
-            if values[size - 1] == 0:
+            # Any value is suspect if it is repeated, and the others are a speck beside the gap.
+            are_piles = are_piles and counts[size - 1] >= _PILE
+            are_codes = are_codes and _is_code(values[size - 1])
+            if values[size - 1] == 0 or not (are_piles or are_codes or are_dates):
                 break
             codes, rest = values[:size], values[size:]
-            # Any value is suspect if it is repeated, and the others are a speck beside the gap.
             is_remote = abs(rest[0] - codes[-1]) >= 5 * abs(rest[-1] - rest[0])
-            are_codes = are_codes and _is_code(codes[-1])
             if (
-                (is_remote and min(counts[:size]) >= _PILE and len(rest) >= _NEIGHBOURS)
+                (are_piles and is_remote and len(rest) >= _NEIGHBOURS)
                 or (are_dates and min(codes) > _LAST_CENTURY)
                 or (are_codes and _stand_apart(codes, rest, counts))
             ):

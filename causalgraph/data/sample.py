@@ -22,7 +22,7 @@ from causalgraph.data.block import (
     own_products,
     total,
 )
-from causalgraph.data.source import Table, streamed_error
+from causalgraph.data.source import Partition, Table, streamed_error
 from causalgraph.data.strata import SamplingDesign
 from causalgraph.display.progress import count_pass
 from causalgraph.errors import DataError
@@ -69,7 +69,7 @@ class Streamed:
     """Blocks that exist only while a pass is on their partition."""
 
     table: Table
-    encode: Callable[[pd.DataFrame, Ints], Block]
+    encode: Callable[[Partition, Ints], Block]
     steps: tuple[Step, ...] = ()
 
     def sum(self, part: Callable[[Block], T]) -> T | None:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import Array, Floats, Ints, Mask
-from causalgraph.data.source import Table
+from causalgraph.data.source import Partition, Table
 from causalgraph.errors import DataError, listing
 from causalgraph.io.cells import native
 from causalgraph.parallel import cached_property, in_parallel
@@ -244,21 +244,21 @@ class Cells:
         return None if len(used) > most else frozenset(distinct[i] for i in used) - {""}
 
 
-Reader = Callable[[pd.DataFrame], Mapping[str, Cells]]
+Reader = Callable[[Partition], Mapping[str, Cells]]
 
 
 def cells_reader(table: Table, names: Sequence[str]) -> Reader:
     """What gives a partition's cells. A frame in memory is read only once."""
 
-    def read(frame: pd.DataFrame) -> dict[str, Cells]:
+    def read(frame: Partition) -> dict[str, Cells]:
         columns = [frame[name] for name in names]
         return dict(
             zip(names, in_parallel(Cells, columns, len(frame) / COLUMNS_IN_BLOCK), strict=True)
         )
 
-    if table.frame is None:
+    if table.held is None:
         return read
-    cells = read(table.frame)
+    cells = read(table.held)
     return lambda _: cells
 
 
@@ -277,7 +277,7 @@ def survey(
     cells_of = read or cells_reader(table, names)
     most = {name: np.inf if name in wide else MOST_LEVELS for name in names}
 
-    def part(frame: pd.DataFrame) -> tuple[int, int, tuple[Tally, ...]]:
+    def part(frame: Partition) -> tuple[int, int, tuple[Tally, ...]]:
         cells = cells_of(frame)
         complete = complete_rows(cells, gappy)
 
@@ -287,7 +287,7 @@ def survey(
         tallies = tuple(in_parallel(tally, names, len(frame) / COLUMNS_IN_BLOCK))
         return len(frame), len(frame) if complete is None else int(complete.sum()), tallies
 
-    n_given, n, tallies = table.total(part) or (0, 0, (Tally(),) * len(names))
+    n_given, n, tallies = table.total(part)
     return n_given, n, dict(zip(names, tallies, strict=True))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -16,28 +16,58 @@ from causalgraph.io.cells import ColumnInfo, Rule, Stored, normalise
 from causalgraph.parallel import cached_property
 
 if TYPE_CHECKING:
-    from causalgraph.data.stores import Scan, Store
+    from causalgraph.data.stores import Store
 
 T = TypeVar("T")
 Names = Sequence[str]
-Keep = Callable[[pd.DataFrame], Mask]
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """Some rows in memory. A frame would take longer to put its columns in and to give them out."""
+
+    series: Mapping[str, pd.Series[Any]]
+
+    def __getitem__(self, name: str) -> pd.Series[Any]:
+        return self.series[name]
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def index(self) -> pd.Index[Any]:
+        """The labels of the rows."""
+        return next(iter(self.series.values())).index if self.series else pd.RangeIndex(0)
+
+    def frame(self) -> pd.DataFrame:
+        """The rows as a frame."""
+        # Arrays spare pandas the aligning of equal indexes, which is slow for a small frame.
+        arrays = {name: v if v.dtype == object else v.array for name, v in self.series.items()}
+        return pd.DataFrame(arrays, self.index, copy=False)
+
+    def where(self, kept: Mask) -> Partition:
+        """The marked rows."""
+        return Partition({str(name): each for name, each in self.frame()[kept].items()})
+
+
+Keep = Callable[[Partition], Mask]
+Scan = Callable[[Callable[[Partition, int], Any]], Any]  # adds up `part(partition, key)`
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Normalised columns: `series` in memory, or else partitions that `scan` visits."""
+    """Normalised columns, whose `rows` are one partition in memory or the scan of a stream."""
 
+    rows: Partition | Scan
     info: Mapping[str, ColumnInfo]
-    series: Mapping[str, pd.Series[Any]] = field(default_factory=dict)
-    is_shared: bool = False  # they may be views of an array that its owner goes on writing to
-    scan: Scan | None = None
+    is_shared: bool = False  # a column may be a view of an array that its owner goes on writing to
     # By its key, a partition's first position, once a pass has counted. None if keys are positions.
     starts: dict[int, int] | None = None
 
     @staticmethod
     def of(frame: pd.DataFrame, columns: Names) -> Table:
         """The table of some columns of a frame in memory, as they are."""
-        return Table({n: ColumnInfo() for n in columns}, {n: frame[n] for n in columns})
+        return Table(Partition({n: frame[n] for n in columns}), {n: ColumnInfo() for n in columns})
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -45,52 +75,48 @@ class Table:
         return tuple(self.info)
 
     @property
-    def frame(self) -> pd.DataFrame | None:
+    def held(self) -> Partition | None:
         """All the rows, unless they are streamed."""
-        return None if self.scan else self._frame
+        return self.rows if isinstance(self.rows, Partition) else None
 
     @cached_property
-    def _frame(self) -> pd.DataFrame:
-        # Arrays spare pandas the aligning of equal indexes, which is slow for a small frame.
-        index = next((each.index for each in self.series.values()), None)
-        arrays = {name: v if v.dtype == object else v.array for name, v in self.series.items()}
-        return pd.DataFrame(arrays, index, copy=False)
+    def frame(self) -> pd.DataFrame | None:
+        """All the rows as a frame, unless they are streamed."""
+        return None if self.held is None else self.held.frame()
 
-    def total(self, part: Callable[[pd.DataFrame], T | None]) -> T | None:
-        """Add up `part(frame)` over the partitions."""
-        if self.scan is None:
-            return part(self._frame)
-        result, sizes = self.scan(lambda frame, key: (part(frame), [(key, len(frame))]))
+    def total(self, part: Callable[[Partition], T]) -> T:
+        """Add up `part(partition)` over the partitions."""
+        if isinstance(self.rows, Partition):
+            return part(self.rows)
+        result, sizes = self.rows(lambda rows, key: (part(rows), [(key, len(rows))]))
         if self.starts is not None:
             starts = accumulate((size for _, size in sizes), initial=0)
             self.starts.update(zip(dict(sizes), starts, strict=False))
-        return result  # type: ignore[no-any-return]
+        return cast(T, result)
 
-    def sum(self, part: Callable[[pd.DataFrame, Ints], T | None]) -> T | None:
-        """Add up `part(frame, positions)`. On a stream, an earlier `total` may save it a pass."""
-        if self.scan is None:
-            return part(self._frame, np.arange(len(self._frame)))
+    def sum(self, part: Callable[[Partition, Ints], T]) -> T:
+        """Add up `part(partition, positions)`. On a stream, an earlier `total` may save a pass."""
+        if isinstance(self.rows, Partition):
+            return part(self.rows, np.arange(len(self.rows)))
         if self.starts == {}:
             self.total(len)
         starts = self.starts or {}
-        result: T | None = self.scan(
-            lambda frame, key: part(frame, starts.get(key, key) + np.arange(len(frame)))
-        )
-        return result
+        result = self.rows(lambda rows, at: part(rows, starts.get(at, at) + np.arange(len(rows))))
+        return cast(T, result)
 
     def where(self, keep: Keep) -> Table:
         """The table of the rows that `keep` marks, with their positions counted afresh."""
-        if (scan := self.scan) is None:
-            return Table(self.info, dict(self._frame[keep(self._frame)].items()))  # type: ignore[arg-type]
+        if isinstance(scan := self.rows, Partition):
+            return Table(scan.where(keep(scan)), self.info)
 
-        def kept(part: Callable[[pd.DataFrame, int], Any]) -> Any:
-            return scan(lambda frame, key: part(frame[keep(frame)], key))
+        def kept(part: Callable[[Partition, int], Any]) -> Any:
+            return scan(lambda rows, key: part(rows.where(keep(rows)), key))
 
-        return Table(self.info, scan=kept, starts={})
+        return Table(kept, self.info, starts={})
 
     def fetch(self, positions: Ints) -> pd.DataFrame:
         """The rows at some ascending positions, in memory."""
-        return pd.concat(self.sum(lambda frame, rows: [frame[np.isin(rows, positions)]]) or [])
+        return pd.concat(self.sum(lambda rows, at: [rows.frame()[np.isin(at, positions)]]))
 
     def whole(self, needed_by: str) -> pd.DataFrame:
         """All rows at once, for work that cannot be done by partition."""
@@ -145,7 +171,7 @@ class Source:
     @property
     def origin(self) -> Data:
         """The user's data, before any rows were chosen or blanks imputed."""
-        return self.source.origin if isinstance(self, Subgroup | Completed) else self  # type: ignore[return-value]
+        return self.source.origin if isinstance(self, Subgroup | Completed) else cast(Data, self)
 
     def with_rows(self, frame: pd.DataFrame) -> Source:
         """A source for a frame made from this one's tables, which keeps their notes and labels."""
@@ -170,8 +196,8 @@ class Data(Source):
     ) -> Table:
         # Columns with a rule must exist, so that a misspelt name cannot pass unnoticed.
         required, store = list(dict.fromkeys([*columns, *self.rules])), self.store
-        if store.header is not None:
-            known = present(store.header, required, optional)
+        if (header := store.header) is not None:
+            known = present(header, required, optional)
             optional = [name for name in optional if name in known]
         rules = dict.fromkeys([*required, *optional], Rule()) | dict(self.rules)
         rules |= {name: rules[name]._replace(kind="local") for name in local}
@@ -188,9 +214,17 @@ class Data(Source):
         found = {n: each for n in [*columns, *optional] if (each := self.cache[n, rules[n]])}
         values = {name: each[0] for name, each in found.items()}
         info = {name: each[1] for name, each in found.items()}
-        if store.stream is None:
-            return Table(info, values, store.is_shared)
-        return Table(info, scan=store.stream(values), starts=None if store.is_counted else {})
+        if (scan := store.scan(list(found))) is None:
+            return Table(Partition(values), info, store.is_shared)
+
+        def recoded(stored: Mapping[str, Stored]) -> Partition:
+            return Partition({name: recode(stored[name]) for name, recode in values.items()})
+
+        return Table(
+            lambda part: scan(lambda stored, key: part(recoded(stored), key)),
+            info,
+            starts=None if store.is_counted else {},
+        )
 
     def narrowed(self, columns: Names) -> Source:
         rules = {name: rule for name, rule in self.rules.items() if name in columns}
@@ -204,7 +238,7 @@ class _Frame:
 
     data: pd.DataFrame
     normalised: Mapping[str, ColumnInfo] = field(default_factory=dict)  # columns that already are
-    is_shared, is_counted, stream = True, True, None
+    is_shared = is_counted = True
 
     @property
     def header(self) -> list[Any]:
@@ -217,6 +251,9 @@ class _Frame:
             else normalise(name, Stored(self.data[name]), rule)
             for name, rule in rules.items()
         }
+
+    def scan(self, names: Names) -> None:
+        return None
 
     def narrowed(self, columns: Names) -> _Frame:
         normalised = {name: info for name, info in self.normalised.items() if name in columns}
@@ -237,8 +274,8 @@ class Subgroup(Source):
     @cached_property
     def _kept(self) -> Mask | None:
         """The rows, if they are in memory. The column may be asked for later in another role."""
-        frame = self.source.table([self.column]).frame
-        return None if frame is None else self.keep(frame)
+        rows = self.source.table([self.column]).held
+        return None if rows is None else self.keep(rows)
 
     def table(
         self, columns: Names, optional: Names = (), identifiers: Names = (), local: Names = ()
@@ -264,8 +301,9 @@ class Completed(Source):
         self, columns: Names, optional: Names = (), identifiers: Names = (), local: Names = ()
     ) -> Table:
         table = self.source.table(columns, optional, identifiers, local)
-        series = {name: self.columns.get(name, given) for name, given in table.series.items()}
-        return replace(table, series=series)
+        assert table.held is not None
+        series = {name: self.columns.get(name, table.held[name]) for name in table.columns}
+        return replace(table, rows=Partition(series))
 
     def narrowed(self, columns: Names) -> Source:
         return replace(self, source=self.source.narrowed(columns))

@@ -32,7 +32,6 @@ from causalgraph.parallel import in_parallel
 Names = Sequence[str]
 Rules = Mapping[str, Rule]
 Columns = dict[str, tuple[Any, ColumnInfo]]
-Scan = Callable[[Callable[[pd.DataFrame, int], Any]], Any]  # adds up `part(frame, key)`
 Part = Callable[[Mapping[str, Stored], int], Any]
 
 MOST_LOADED_ROWS = 1_000_000  # a Parquet file up to this long is loaded, so every method takes it
@@ -46,12 +45,15 @@ class Store:
 
     header: Sequence[Any] | None = None  # None for a file, whose reader looks for the names
     is_shared = False  # its arrays may be the user's own
-    stream: Callable[[Mapping[str, Any]], Scan] | None = None  # the scan of what `read` gave
     is_counted = True  # the key of a stream's partition is its first position
 
     def read(self, rules: Rules, required: Names, optional: Names) -> Columns:
         """The columns that have `rules`, normalised, of a table with these other names too."""
         raise NotImplementedError
+
+    def scan(self, names: Names) -> Callable[[Part], Any] | None:
+        """For a stream, what adds up `part(columns, key)` over the partitions of these columns."""
+        return None
 
     def narrowed(self, columns: Names) -> Store:
         """A store that holds no other columns in memory."""
@@ -193,15 +195,7 @@ class _Stream(Store):
     """Partitions that are read again on each pass. In place of a column, it gives a `_Recoding`."""
 
     def scan(self, names: Names) -> Callable[[Part], Any]:
-        """A function that adds up `part(columns, key)` over the partitions of these columns."""
         raise NotImplementedError
-
-    def stream(self, recodings: Mapping[str, _Recoding]) -> Scan:
-        def frame(columns: Mapping[str, Stored]) -> pd.DataFrame:
-            return pd.DataFrame({n: each(columns[n]) for n, each in recodings.items()}, copy=False)
-
-        scan = self.scan(list(recodings))
-        return lambda part: scan(lambda columns, key: part(frame(columns), key))
 
     def recodings(self, rules: Rules, example: Mapping[str, Stored]) -> Columns:
         """How to normalise each column, and what that changes.

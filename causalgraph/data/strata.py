@@ -11,7 +11,7 @@ import pandas as pd
 
 from causalgraph.data.block import Ints, Keyed
 from causalgraph.data.schema import Cells, complete_rows
-from causalgraph.data.source import Source
+from causalgraph.data.source import Partition, Source
 from causalgraph.errors import DataError, listing
 
 STRATUM = "(the stratum)"  # the column of a block that holds each row's, counted from 0
@@ -50,7 +50,7 @@ def design_of(source: Source, strata: str | None, cluster: str | None) -> Sampli
     if design is not None:
         return design
 
-    def part(frame: pd.DataFrame) -> tuple[Keyed, list[pd.Series[int]]]:
+    def part(frame: Partition) -> tuple[Keyed, list[pd.Series[int]]]:
         cells = {name: Cells(frame[name]) for name in names}
         labelled = slice(None) if (rows := complete_rows(cells)) is None else rows
         stratum = (cluster_keys(cells[strata]) if strata else np.zeros(len(frame), int))[labelled]
@@ -59,7 +59,7 @@ def design_of(source: Source, strata: str | None, cluster: str | None) -> Sampli
             found = pd.Series(stratum, stratum * SCRAMBLE + cluster_keys(cells[cluster])[labelled])
         return Keyed(stratum, np.ones((1, len(stratum)))), [found[~found.index.duplicated()]]
 
-    rows, parts = data.table(names, identifiers=names).total(part)  # type: ignore[misc]
+    rows, parts = data.table(names, identifiers=names).total(part)
     (keys, (sizes,)), found = rows.sums(), pd.concat(parts)
     found = found[~found.index.duplicated()].sort_index()
     clusters = pd.Series(np.searchsorted(keys, found), found.index)

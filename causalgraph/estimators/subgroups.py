@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
-import pandas as pd
 
 from causalgraph.data.block import Ints, Mask
 from causalgraph.data.schema import Cells, refuse_gaps, survey
-from causalgraph.data.source import Subgroup, criteria_of
+from causalgraph.data.source import Partition, Subgroup, criteria_of
 from causalgraph.errors import CausalGraphError, Caveat, DataError, advised
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Fit, Request
@@ -60,7 +59,7 @@ class Grouping:
         """One level's request and fit: an average of the whole fit if it allows, else a new one."""
         column, codes, code = self.column, self.codes, self.levels.index(level)
 
-        def keep(frame: pd.DataFrame) -> Mask:
+        def keep(frame: Partition) -> Mask:
             return Cells(frame[column]).mapped({level: True}, False)
 
         subgroup = Subgroup(request.source, column, keep, level=level)

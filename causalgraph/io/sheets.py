@@ -102,7 +102,7 @@ class _Sheet:
             name: _Column(self.most_rows, plain_codes if name in self.wanted.codes else amounts)
             for name in self.wanted.match(self.header)
         }
-        rows = self._read_into(columns)
+        rows = self._read_into(columns) if columns else None
         # Where numbers gave way to text, their spelling may matter after all.
         if again := {name: _Column() for name in columns if columns[name].is_mistaken()}:
             columns |= again
@@ -378,7 +378,8 @@ class Delimited(_Sheet):
         """The first block that is not ASCII, which shows the encoding; the most rows and blocks."""
         sample, lines, blocks = b"", 1, 0
         with pa.input_stream(self.file.location) as stream:
-            while block := stream.read(_BLOCK):
+            pieces = iter(lambda: stream.read(_BLOCK), b"")
+            for block in progress(pieces, f"Opening {self.file.location.name}"):
                 if not sample and not block.isascii():
                     # The block must not end within a character.
                     while not block[-2:].isascii() and (more := stream.read(_BLOCK // 64)):

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import causalgraph as cg
 from causalgraph.data.source import Source, open_source
+from causalgraph.display.progress import progress
 from causalgraph.errors import CausalGraphError, DataError, suggestion
 from causalgraph.estimators.comparison import adjusted_p_values
 from causalgraph.estimators.method import Options
@@ -124,7 +125,7 @@ def _fingerprint(file: File) -> Table:
     """A file's name, options and SHA-256; for a folder, the hash of its parts' names and hashes."""
     with reading(root := file.location):
         if root.is_dir():
-            parts = parquet_files(root)
+            parts = progress(parquet_files(root), "Hashing")
             lines = "".join(f"{_sha256(p)}  {p.relative_to(root).as_posix()}\n" for p in parts)
             digest = hashlib.sha256(lines.encode()).hexdigest()
         else:
@@ -134,8 +135,11 @@ def _fingerprint(file: File) -> Table:
 
 
 def _sha256(path: Path) -> str:
+    digest, megabytes = hashlib.sha256(), (path.stat().st_size >> 20) + 1
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        for piece in progress(iter(lambda: file.read(1 << 20), b""), "Hashing", megabytes):
+            digest.update(piece)
+    return digest.hexdigest()
 
 
 def _read_at_once(plans: list[Plan], source: Source) -> None:

@@ -1,5 +1,8 @@
 """What a source keeps of its columns: their order, units, clock and notes."""
 
+import subprocess
+import sys
+
 import cloudpickle
 import dask.dataframe as dd
 import numpy as np
@@ -11,6 +14,7 @@ import causalgraph as cg
 from causalgraph.data import stores
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.source import open_source
+from causalgraph.io import sheets
 
 ESTIMAND = cg.identify(cg.Graph("x -> {t y}; t -> y"), "t", "y")
 METHOD = cg.Regression(cg.Linear())
@@ -103,3 +107,61 @@ def test_a_design_keeps_the_notes_and_the_answers(data):
     found = cg.estimate(design, coded, missing_codes={"x": [-999]}, missing="drop")
     assert found.value == pytest.approx(cg.estimate(design, data[5:]).value)
     assert "In x, 5 cells were read as missing, such as -999." in found.notes
+
+
+@pytest.mark.parametrize("held", ["dask", "stream"], indirect=True)
+def test_a_stream_is_read_in_few_and_narrow_passes(data, held, monkeypatch):
+    passes = []
+    for kind in (stores._DaskStream, stores._ParquetStream):
+
+        def scan(self, names, plain=kind.scan):
+            return lambda part: passes.append(sorted(names)) or plain(self, names)(part)
+
+        monkeypatch.setattr(kind, "scan", scan)
+    gappy = data.assign(y=data["y"].mask(data.index < 9), band=data["band"].mask(data.index > 590))
+    fill, where = {"y": 0, "band": "mid"}, {"x": {"min": -1}, "band": ["mid", "high"]}
+    reading = Reading(fill=fill, where=where)
+    sample = prepare(reading.open(held(gappy)), reading, "t", "y", ["x"])
+    rows = sample.gather(lambda block: block.row)
+    every = ["band", "t", "x", "y"]
+    # The recodings; the criteria's levels and counts; the survey; and the pass that was asked for.
+    assert passes == [["band", "y"], ["band", "x"], ["band", "x"], every, every]
+    expected = prepare(reading.open(gappy), reading, "t", "y", ["x"])
+    assert rows.tolist() == list(range(expected.n))
+    assert sample.notes == expected.notes != ()
+    np.testing.assert_array_equal(*(each.gather(lambda b: b.y) for each in (sample, expected)))
+
+
+def test_text_with_too_many_spellings_is_normalised_by_partition(data, held, monkeypatch):
+    monkeypatch.setattr(stores, "_MOST_DISTINCT", 50)
+    typed = data.assign(x=data["x"].map("{:.6f}".format).mask(data.index < 7, "n/a"))
+    found = cg.estimate(ESTIMAND, held(typed), METHOD, fill={"x": 0})
+    expected = cg.estimate(ESTIMAND, typed, METHOD, fill={"x": 0})
+    assert (found.value, found.notes) == (pytest.approx(expected.value), expected.notes)
+
+
+@pytest.mark.parametrize("name", ["data.csv", "data.parquet"])
+def test_threads_change_nothing_in_reading(data, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(sheets, "_BLOCK", 500)
+    monkeypatch.setattr(stores, "MOST_LOADED_ROWS", 10)
+    monkeypatch.setattr(stores, "BATCH_ROWS", 64)
+    # The codes begin as words and go on as numbers, which a thread that is ahead takes them for.
+    coded = data.assign(band=np.where(data.index < 30, "a", np.where(data["x"] > 0, "1", "2")))
+    coded.to_csv(tmp_path / "data.csv")
+    coded.to_parquet(tmp_path / "data.parquet")
+    estimand, found = cg.identify(cg.Graph("{x band} -> {t y}; t -> y"), "t", "y"), []
+    for threads in ("1", "3"):
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        found.append(cg.estimate(estimand, tmp_path / name, METHOD, categorical=["band"]))
+    assert found[0].to_dict() == found[1].to_dict()
+    assert found[1].sample.levels["band"] == ("1", "2", "a")
+
+
+def test_a_frame_loads_no_reader():
+    script = (
+        "import sys, causalgraph as cg, pandas as pd;"
+        "data = pd.DataFrame({'t': [0, 0, 0, 1, 1, 1], 'y': [1, 2, 3, 3, 4, 5]});"
+        "cg.estimate(cg.identify(cg.Graph('t -> y'), 't', 'y'), data); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {stores.__name__, sheets.__name__, "causalgraph.io.formats"} & {*loaded}
