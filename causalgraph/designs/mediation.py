@@ -55,7 +55,7 @@ _PARTS = np.array([[0.0, -1, 1], [-1, 0, 1]])  # the indirect effect and the tot
 _SHARED = ("sample", "values", "influence", "weights", "groups", "comparison", "population")
 _FEWEST_ROWS = 5
 _MOST_CELLS = 8
-_DONORS = 10  # as Morris, White and Royston (2014) advise
+_DONORS = 10  # the largest of the usual pools (van Buuren 2018, section 3.4)
 # A model can reach along a number. These shares warn and refuse, as for the front door.
 _NUMBERS_APART = 0.05, 0.5
 
