@@ -95,6 +95,7 @@ class Frozen(Model):
     basis: Basis
     covariates: tuple[str, ...]
     starts: tuple[Glm, ...] = ()
+    warm_tolerance: float = REFIT_TOLERANCE  # of a refit that begins at one of the `starts`
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -131,7 +132,7 @@ class Frozen(Model):
             pseudo_rows=PSEUDO_ROWS if self.is_flexible else 0.0,
             corrects=self.is_flexible,
             like=like if is_warm and not added else (),
-            tolerance=REFIT_TOLERANCE,
+            tolerance=self.warm_tolerance if is_warm else REFIT_TOLERANCE,
         )
         refit = Frozen(self.source, basis, (*self.covariates, *(n for (n,) in extra)), tuple(fits))
         return [replace(fit, refit=refit) for fit in fits]
