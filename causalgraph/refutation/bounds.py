@@ -251,13 +251,19 @@ def with_collinear(sample: Sample, benchmark: Sequence[str]) -> tuple[str, ...]:
         left = _partialled(replace(pilot, covariates=tuple(by)), [], values, 1)
         return bool(left.products[0, 0] < _EXACT * left.squares[0])
 
+    def needed(name: str, held: list[str], others: list[str]) -> list[str]:
+        """The fewest `others` that determine a column beside the `held` ones, found by halving."""
+        if is_determined(name, held):
+            return []
+        if len(others) == 1:
+            return others
+        first, second = others[: len(others) // 2], others[len(others) // 2 :]
+        first = needed(name, held + second, first)
+        return first + needed(name, held + first, second)
+
     for name in benchmark:
-        while is_determined(name, rest) and not is_determined(name, []):
-            needed = rest
-            for other in rest:
-                if is_determined(name, fewer := [each for each in needed if each != other]):
-                    needed = fewer
-            rest = [each for each in rest if each not in needed]
+        while is_determined(name, rest) and (found := needed(name, [], rest)):
+            rest = [each for each in rest if each not in found]
     return (*benchmark, *(n for n in sample.covariates if n not in rest and n not in benchmark))
 
 

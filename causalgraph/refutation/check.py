@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from inspect import getattr_static
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, get_args
@@ -25,7 +25,7 @@ from causalgraph.estimators.scores import Task
 from causalgraph.inference.intervals import two_sided
 from causalgraph.models.fitted import Fitted
 from causalgraph.parallel import in_parallel
-from causalgraph.values import Result, plain, snake_case
+from causalgraph.values import FrozenDict, Result, plain, snake_case
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -126,25 +126,16 @@ class _NoVerdict(MethodError, KeyError):
     __str__ = Exception.__str__
 
 
-class Verdicts(Printable, Result, Mapping[str, Verdict]):
+class Verdicts(Printable, Result, FrozenDict[Verdict]):
     """The verdicts of one run, by the snake-case names of their checks."""
 
-    def __init__(self, verdicts: Mapping[str, Verdict]) -> None:
-        self._verdicts = dict(verdicts)
-
     def __getitem__(self, name: str) -> Verdict:
-        if name not in self._verdicts:
+        if name not in self._items:
             raise _NoVerdict(
                 f"No check named {name!r} was run.{suggestion(name, self)} "
                 f"Those that were: {listing(self, 20)}."
             )
-        return self._verdicts[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._verdicts)
-
-    def __len__(self) -> int:
-        return len(self._verdicts)
+        return self._items[name]
 
     @property
     def passed(self) -> bool:
@@ -276,6 +267,13 @@ def treated_clusters(sample: Sample) -> int:
     block = sample.pilot.whole("A check")
     count, shared = block.shared_by_clusters({sample.treatment: block.t})
     return count if shared else 0
+
+
+def by_row(sample: Sample, values: Floats) -> ByRow:
+    """What looks up a block's share of the values of the sample's rows; 0 for any other row."""
+    placed = np.zeros((*values.shape[:-1], sample.n_given))
+    placed[..., sample.gather(lambda block: block.row)] = values
+    return lambda block: placed.take(block.row, axis=-1)
 
 
 def influence_of(fit: Fit, scale: str) -> ByRow:

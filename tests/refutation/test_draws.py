@@ -1,15 +1,20 @@
 """The checks that refit the method on changed rows."""
 
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from scipy import stats
 from sklearn.linear_model import LinearRegression
 
 import causalgraph as cg
-from causalgraph.refutation.check import p_beyond
+from causalgraph.models import model
+from causalgraph.models.glm import fit_glms
+from causalgraph.refutation.check import Trial, p_beyond
+from causalgraph.refutation.checks.refits import Refitter
 from tests.simulations.refutation import ESTIMAND, study
 from tests.simulations.studies import estimand_for, expit
 
@@ -68,6 +73,26 @@ def test_a_placebo_refits_the_score():
     ax = Figure().subplots()
     assert verdict.plot(ax) is ax
     assert sum(bar.get_height() for bar in ax.patches) == 60
+
+
+@pytest.mark.parametrize("rows", [300, 6000])
+def test_draws_are_close_to_converged_refits(rows, monkeypatch):
+    effect = cg.estimate(ESTIMAND, study(rows, 5), cg.Weighting(LOGIT))
+    quick = cg.refute(effect, THREE)
+    monkeypatch.setattr(model, "fit_glms", lambda *a, **k: fit_glms(*a, **k | {"tolerance": 1e-12}))
+    for name, exact in cg.refute(effect, THREE).items():
+        errors = np.subtract(quick[name].draws.values, exact.draws.values)
+        assert 0 < np.sqrt(np.mean(errors**2)) < 0.1 * effect.se
+
+
+def test_any_two_shuffles_are_independent(effect):
+    refitter = Refitter(effect, effect.sample, 1000, Trial(0, 0.05))
+    runs = np.array([list(islice(refitter.shuffles(3), 12)) for _ in range(1500)])
+    codes = runs @ [9, 3, 1]
+    for other in (1, 10, 11):  # with the first permutation of draw 0, its second, and neither
+        counts = pd.crosstab(codes[:, 0], codes[:, other]).to_numpy()
+        assert counts.shape == (6, 6)
+        assert stats.chisquare(counts.ravel()).pvalue > 0.01
 
 
 def test_a_treatment_given_by_cluster_is_shuffled_by_cluster():

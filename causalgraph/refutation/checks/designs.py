@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,6 +40,7 @@ from causalgraph.refutation.check import (
     Evidence,
     Trial,
     Verdict,
+    by_row,
     clearest,
     p_beyond,
     untested,
@@ -556,10 +556,6 @@ class Interference(Check):
         )
 
 
-def _at_rows(values: Floats, block: Block) -> Floats:
-    return values[block.row][None]
-
-
 def _untested(why: str) -> Verdict:
     return untested(f"Interference was not tested, because {why}.")
 
@@ -593,11 +589,10 @@ def _slopes(sample: Sample, neighbours: Neighbours) -> pd.DataFrame:
             continue
         weight = rows.w * exposure / (rows.w @ exposure**2)
         slope = weight @ outcome
-        influence = np.zeros(len(neighbours.places))
-        influence[rows.row] = weight * (outcome - slope * exposure) * hc2
-        spread = sandwich(Estimates(np.array([slope]), sample, partial(_at_rows, influence)))
+        influence = weight * (outcome - slope * exposure) * hc2
+        spread = sandwich(Estimates(np.array([slope]), sample, by_row(sample, influence[None])))
         units = neighbours.places[rows.row]
-        spread = network_hac(spread, neighbours.ties, units, influence[rows.row], rows.cluster)
+        spread = network_hac(spread, neighbours.ties, units, influence, rows.cluster)
         if se := spread.se[0]:
             tests[name] = (slope, se, slope / se, two_sided(slope / se, spread.df[0]))
     return pd.DataFrame(list(tests.values()), list(tests), ["slope", "se", "z", "p_value"])

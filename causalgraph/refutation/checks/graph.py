@@ -41,6 +41,7 @@ from causalgraph.refutation.check import (
     Evidence,
     Trial,
     Verdict,
+    by_row,
     default_estimator,
     fit_each,
     in_memory,
@@ -199,7 +200,7 @@ def _residuals(sample: Sample, column: str, given: Names) -> _Residuals:
 
     def regress(model: Any, parts: list[Floats]) -> tuple[Any, list[Floats]]:
         """The first part's fit, and the scaled residuals of the parts that leave any."""
-        responses = [Response(column, family, _by_row(sample, part)) for part in parts]
+        responses = [Response(column, family, by_row(sample, part)) for part in parts]
         fits, residuals = fit_models(model, sample, responses, "outcome"), []
         for fit, part in zip(fits, parts, strict=True):
             residual = part - sample.gather(fit.predict)[0]
@@ -230,7 +231,7 @@ def _dependence(sample: Sample, a: _Residuals, b: _Residuals) -> tuple[float, fl
     for pairs, share in [(linear, linear_share), (absolute, _ABSOLUTE_SHARE)]:
         for first, second in pairs:
             r = float(weight @ (first * second))
-            se, df = standard_error(sample, _by_row(sample, weight * (first * second - r)))
+            se, df = standard_error(sample, by_row(sample, weight * (first * second - r)))
             # Rare levels that happen never to meet show too little variance of their own.
             se = max(se, np.sqrt(weight @ weight)) / np.sqrt(free)
             p = p_beyond(r, _NEGLIGIBLE, se, df if sample.is_clustered else sample.n * free)
@@ -437,11 +438,12 @@ def _compare_sets(effect: Any, sample: Sample) -> dict[str, dict[str, float] | N
         frame[weight] = sample.gather(lambda block: target.weight(block, score))
         request, is_reusable = request.with_options(target="ate", weights=weight), False
 
-    def estimate(job: tuple[Names, Names]) -> tuple[Effect, Floats] | None:
+    def estimate(job: tuple[Names, Names]) -> tuple[Effect, ByRow] | None:
         """A set's effect where some columns are complete, with each of those rows' influence."""
         adjustment, incomplete = job
         if is_reusable and job == (own, ()):
-            return effect, sample.gather(influence_of(effect.fit, effect.scale))
+            in_frame = sample.gather(influence_of(effect.fit, effect.scale))
+            return effect, lambda block: in_frame[block.row]
         complete = complete_rows({name: Cells(frame[name]) for name in incomplete})
         asked = _on_frame(request, frame if complete is None else frame[complete])
         try:
@@ -449,7 +451,7 @@ def _compare_sets(effect: Any, sample: Sample) -> dict[str, dict[str, float] | N
         except CausalGraphError:
             return None
         used, influence = found.fit.sample, influence_of(found.fit, found.scale)
-        return found, _by_position(used, used.gather(influence))
+        return found, by_row(used, used.gather(influence))
 
     incomplete = {
         other: tuple(
@@ -464,9 +466,9 @@ def _compare_sets(effect: Any, sample: Sample) -> dict[str, dict[str, float] | N
     return {listing(k, 100) or "nothing": a and b and _gap(*a, *b) for k, (a, b) in pairs.items()}
 
 
-def _gap(own: Effect, on_own: Floats, other: Effect, on_other: Floats) -> dict[str, float]:
+def _gap(own: Effect, on_own: ByRow, other: Effect, on_other: ByRow) -> dict[str, float]:
     """Hausman's contrast of two estimates from the same rows, by each row's influence on them."""
-    chance, df = standard_error(other.fit.sample, lambda b: on_other[b.row] - on_own[b.row])
+    chance, df = standard_error(other.fit.sample, lambda block: on_other(block) - on_own(block))
     is_ratio = own.request.options.is_ratio
     gap = np.log(other.value / own.value) if is_ratio else other.value - own.value
     # The gap between nearly equal estimates is mostly of second order, which influences leave out.
@@ -599,18 +601,6 @@ def _on_frame(request: Request, frame: pd.DataFrame, **options: Any) -> Request:
     categorical = tuple(name for name in request.options.categorical if name in frame)
     changed = replace(request.options, categorical=categorical, by=None, **options)
     return replace(request, source=request.source.with_rows(frame), options=changed)
-
-
-def _by_position(sample: Sample, values: Floats) -> Floats:
-    """The values of the sample's rows at their places in the data, with 0 for the other rows."""
-    placed = np.zeros(sample.n_given)
-    placed[sample.gather(lambda block: block.row)] = values
-    return placed
-
-
-def _by_row(sample: Sample, values: Floats) -> ByRow:
-    placed = _by_position(sample, values)
-    return lambda block: placed[block.row]
 
 
 def _spare_name(name: str, taken: Container[Any]) -> str:

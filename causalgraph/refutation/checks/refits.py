@@ -14,12 +14,13 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Floats
+from causalgraph.data.block import Floats, Ints
 from causalgraph.data.sample import Held, Sample
 from causalgraph.display.text import number
 from causalgraph.errors import CausalGraphError, Message, MethodError, require_whole
 from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.inference.covariance import standard_error
+from causalgraph.models.model import Frozen
 from causalgraph.refutation.check import (
     MOST_ROWS,
     Check,
@@ -42,6 +43,8 @@ from causalgraph.refutation.check import (
 )
 
 _SUBSET = 0.8
+_ORDERS = 10  # see `Refitter.shuffles`
+_SHORT_STEP = 0.02  # the mean squared change of a linear predictor; about its square is left
 
 
 class _TooFewRefits(MethodError):
@@ -82,10 +85,29 @@ class Refitter:
         """The method's estimate on changed rows; the logarithm, for a ratio."""
         return float(self.solve(sample).contrast(self.effect.scale)[0])
 
+    def shuffles(self, count: int) -> Iterator[Ints]:
+        """Uniformly random orders of so many things, any two of which are independent.
+
+        Each is one permutation after another, which takes far fewer than one new one for each.
+        """
+        orders = [self.rng.permutation(count) for _ in range(_ORDERS)]
+        while True:
+            yield from map(self.rng.permutation(count).take, orders)
+
     def warm_start(self, draw: Sample) -> None:
         """Let the models start from their fit to one draw, which the rest resemble."""
         with suppress(CausalGraphError):
             self.method = self.solve(draw).frozen
+
+    def set_models(self, **options: Any) -> None:
+        """Change some options of each frozen model."""
+        models = {role: m for role, m in vars(self.method).items() if isinstance(m, Frozen)}
+        self.method = replace(self.method, **{r: replace(m, **options) for r, m in models.items()})
+
+    def allow_one_step(self) -> None:
+        """Let one short Newton step end a fit, as in the k-step bootstrap (Andrews 2002)."""
+        if not getattr(self.method, "trim", None):  # which fits twice, once far from the start
+            self.set_models(warm_tolerance=_SHORT_STEP)
 
     def refits(self, draws: Iterator[Sample], count: int, label: str) -> tuple[Floats, str]:
         """The estimates of the draws that can be fitted, and a phrase that counts them."""
@@ -190,21 +212,22 @@ class PlaceboTreatment(Refitting):
     def test(self, refitter: Refitter) -> Verdict:
         block, known = refitter.block, getattr(refitter.effect.method, "propensity", None)
         by_cluster = treated_clusters(refitter.sample) > 0
-        donors = np.unique(refitter.unit, return_index=True)[1] if by_cluster else len(block)
+        leaders = np.unique(refitter.unit, return_index=True)[1] if by_cluster else None
 
-        def placebos() -> Iterator[Sample]:
-            while True:
-                order = refitter.rng.permutation(donors)
-                donor = order[refitter.unit] if by_cluster else order
-                if isinstance(known, str):  # a known score describes a treatment, and moves with it
-                    moved = block.with_column(known, block.columns[known][donor])
-                    yield refitter.sample.with_rows(moved.changed(t=block.t[donor]))
-                else:
-                    yield refitter.changed(t=block.t[donor])
+        def placebo(order: Ints) -> Sample:
+            donor = order if leaders is None else leaders[order][refitter.unit]
+            if not isinstance(known, str):
+                return refitter.changed(t=block.t[donor])
+            # A known score describes a treatment, and so moves with it.
+            moved = block.with_column(known, block.columns[known][donor])
+            return refitter.sample.with_rows(moved.changed(t=block.t[donor]))
 
-        refitter.warm_start(next(placebos()))
+        placebos = map(placebo, refitter.shuffles(refitter.units if by_cluster else len(block)))
+        refitter.set_models(starts=())  # the real treatment's fit, and its Hessian, are far off
+        refitter.warm_start(next(placebos))
+        refitter.allow_one_step()
         change = f"with the treatment shuffled{' among clusters' if by_cluster else ''}"
-        return refitter.judge(change, *refitter.refits(placebos(), self.draws, "Placebos"))
+        return refitter.judge(change, *refitter.refits(placebos, self.draws, "Placebos"))
 
 
 class RandomCommonCause(Refitting):
@@ -249,8 +272,10 @@ class Subset(Refitting):
             while True:
                 lots = refitter.rng.random(refitter.units)
                 is_kept = lots < np.partition(lots, kept)[kept]
-                yield sample.with_rows(refitter.block.take(is_kept[refitter.unit]))
+                rows = is_kept[refitter.unit] if sample.is_clustered else is_kept
+                yield sample.with_rows(refitter.block.take(rows))
 
+        refitter.allow_one_step()
         change = f"on a random {_SUBSET:.0%} of the {'clusters' if sample.is_clustered else 'rows'}"
         return refitter.judge(change, *refitter.refits(subsets(), self.draws, "Subsets"), unchanged)
 
