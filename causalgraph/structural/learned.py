@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from causalgraph.data.block import Array, Block, Floats, ones
+from causalgraph.data.block import Array, Block, Floats, Ints, Mask, ones
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.chances import chances
@@ -22,14 +22,21 @@ from causalgraph.models import Auto
 from causalgraph.models.fitted import Family, Fitted, Given, Response, classes
 from causalgraph.models.glm import Glm
 from causalgraph.models.precision import fit_precision
-from causalgraph.structural.calling import Parents
-from causalgraph.structural.mechanisms import GumbelMax, LocationScale, Mechanism, level_codes
-from causalgraph.structural.support import QuantileTable, Support
+from causalgraph.structural.mechanisms import (
+    GumbelMax,
+    LocationScale,
+    Mechanism,
+    Parents,
+    level_codes,
+)
 
 _LEAST_ROWS = 10
 _MOST_MODELLED_LEVELS = 30
 _FIXED = 1e-3  # a share of a node's variance that counts as none
 _MOST_CLIPPED = 0.01  # the share of draws that additive noise may take past a bound
+_LEAST_ROWS_PER_BIN = 20
+_LEAST_PILE = 5
+_TRIES = 50
 
 Levels = dict[str, tuple[Any, ...]]
 
@@ -156,17 +163,15 @@ class _FittedNumber(LocationScale):
     is_deterministic: bool
     table: QuantileTable | None = None  # takes the place of additive noise near a bound
 
-    @property
-    def assumption(self) -> str:
-        if self.table is None:
-            return super().assumption
-        return "a row keeps its rank among rows with the same mean"
+    def __post_init__(self) -> None:
+        if self.table is not None:
+            vars(self).update(assumption="a row keeps its rank among rows with the same mean")
 
     def draw(self, parents: Parents, rng: Generator) -> Array:
         if self.table is None:
             return self.support.project(super().draw(parents, rng), rng)
         rank = rng.integers(self.table.size, size=parents.n)
-        return self.support.project(self.table.at(self.moments(parents)[0], rank), rng)
+        return self.support.project(self.table.at(self.moments(parents)[0])(rank), rng)
 
     def counterfactual(
         self, values: Array, before: Parents, after: Parents, rng: Generator
@@ -210,12 +215,8 @@ class _FittedCategory(GumbelMax):
 
     coding: Levels
     score: Fitted
-    labels: tuple[Any, ...]
+    levels: tuple[Any, ...]
     unsupported: Floats  # the share of the data that has almost no chance of each level
-
-    @property
-    def levels(self) -> tuple[Any, ...]:
-        return self.labels
 
     def probabilities(self, parents: Parents) -> Floats:
         return np.hstack([chances(self.score, block) for block in _blocks(parents, self.coding)])
@@ -239,3 +240,114 @@ def _unsupported(found: str) -> OverlapError:
         f"The data cannot tell the effect of setting this node from that of its causes: {found}. "
         "Fit to data in which similar rows got different values, or write the mechanisms yourself."
     )
+
+
+@dataclass(frozen=True)
+class Support:
+    """The bounds of a column, and whether it holds whole numbers only."""
+
+    low: float
+    high: float
+    is_whole: bool
+
+    @classmethod
+    def of(cls, values: Floats) -> Support:
+        """A bound is an extreme that many rows share; or else 0, 1 or 100 if no row passes it."""
+        least, most = float(values.min()), float(values.max())
+        pile = max(_LEAST_PILE, len(values) / 100)
+        natural = (0, 1, 100) if least >= 0 else (0,)
+        low = 0 if least >= 0 else -np.inf
+        high = min((bound for bound in natural if most <= bound), default=np.inf)
+        return cls(
+            least if (values == least).sum() >= pile else low,
+            most if (values == most).sum() >= pile else high,
+            bool((values == values.round()).all()),
+        )
+
+    def including(self, values: Floats) -> Support:
+        """The support, widened to hold rows that it was not found from."""
+        is_whole = self.is_whole and bool((values == values.round()).all())
+        return Support(min(self.low, values.min()), max(self.high, values.max()), is_whole)
+
+    def project(self, values: Floats, rng: Generator) -> Floats:
+        """The values within the support. Rounding is random, so that it keeps their mean."""
+        if self.is_whole:
+            values = np.floor(values + rng.random(len(values)))
+        return values.clip(self.low, self.high)
+
+
+@dataclass(frozen=True, eq=False)
+class QuantileTable:
+    """The quantiles of a column within bins of its fitted mean, with the bins in order of mean.
+
+    Additive noise suits a number that is far from its bounds. Near them, as for counts, costs,
+    shares and scores, the whole shape of the distribution changes with its mean. This is a
+    distributional index model (Henzi, Kleger and Ziegel 2023), with the fitted mean as the index.
+    """
+
+    quantiles: Floats  # bins by ranks
+    means: Floats
+    support: Support
+
+    @classmethod
+    def of(cls, values: Floats, fitted: Floats, support: Support) -> QuantileTable:
+        count = max(1, int(min(len(values) ** 0.5, len(values) / _LEAST_ROWS_PER_BIN)))
+        # Rows with equal fitted means share a bin, so that their order does not matter.
+        fitted = (fitted / values.std()).round(6)
+        bins = np.searchsorted(np.quantile(fitted, np.arange(1, count) / count), fitted)
+        order = np.lexsort([values, bins])
+        groups = np.split(values[order], np.flatnonzero(np.diff(bins[order])) + 1)
+        size = max(map(len, groups))
+        ranks = (np.arange(size) + 0.5) / size
+        rows = [group[(ranks * len(group)).astype(int)] for group in groups]
+        rows += [np.full(size, end) for end in (support.low, support.high) if np.isfinite(end)]
+        means, chosen = np.unique(np.mean(rows, axis=1), return_index=True)
+        return cls(np.array(rows)[chosen], means, support)
+
+    @property
+    def size(self) -> int:
+        """The number of ranks, each of which is equally likely."""
+        return int(self.quantiles.shape[1])
+
+    def at(self, mean: Floats) -> Callable[[Ints], Floats]:
+        """Each row's quantile function, interpolated between the bins on each side of its mean."""
+        mean = mean.clip(self.support.low, self.support.high)
+        place = np.interp(mean, self.means, np.arange(len(self.means)))
+        starts, share = [f(place).astype(int) * self.size for f in (np.floor, np.ceil)], place % 1
+        # Past the last bin on a side with no bound, stretch that bin away from the other bound.
+        reached = mean.clip(self.means[0], self.means[-1])
+        past = np.flatnonzero(mean != reached)
+        bound = self.support.low if np.isfinite(self.support.low) else self.support.high
+        stretch = (mean[past] - bound) / (reached[past] - bound)
+
+        def quantile(rank: Ints) -> Floats:
+            below, above = (self.quantiles.take(start + rank) for start in starts)
+            values: Floats = below + (above - below) * share
+            values[past] = bound + (values[past] - bound) * stretch
+            return values
+
+        return quantile
+
+    def counterfactual(self, values: Floats, old: Floats, new: Floats, rng: Generator) -> Floats:
+        """The values had their means been `new`, with a rank drawn from those that give them."""
+        is_whole, quantile, n = self.support.is_whole, self.at(old), len(values)
+        reach = 1 - 1e-9 if is_whole else 0  # from which random rounding can give a value
+        first = self._count(lambda rank: quantile(rank) < values - reach, n)
+        last = self._count(lambda rank: quantile(rank) <= values + reach, n)
+        rank, offset, rows = first.copy(), np.zeros(n), np.arange(n)
+        for _ in range(_TRIES if is_whole else 1):
+            rank[rows] = first[rows] + rng.random(len(rows)) * (last[rows] - first[rows])
+            rank[rows], offset[rows] = rank[rows].clip(max=self.size - 1), rng.random(len(rows))
+            rows = rows[np.floor(self.at(old[rows])(rank[rows]) + offset[rows]) != values[rows]]
+        before, after = quantile(rank), self.at(new)(rank)
+        if is_whole:
+            before, after = np.floor(before + offset), np.floor(after + offset)
+        return values + (after - before)
+
+    def _count(self, holds: Callable[[Ints], Mask], n: int) -> Ints:
+        """By bisection, for how many of each of `n` rows' lowest ranks a condition holds."""
+        count = np.zeros(n, int)
+        for step in 2 ** np.arange(self.size.bit_length())[::-1]:
+            further = count + step
+            count += step * ((further <= self.size) & holds(np.minimum(further, self.size) - 1))
+        return count

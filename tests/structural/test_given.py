@@ -112,6 +112,14 @@ def test_two_levels_give_the_probability_of_sufficiency(mechanism, seen, other):
     assert (model.counterfactual(rows, {"x": -1}).y == seen).all()
 
 
+def test_noise_is_found_on_slopes_and_drawn_on_flat_stretches():
+    model = pair(lambda x, noise: np.maximum(x - np.sinh(noise), 0))
+    rows, truth = (model.sample(20_000, {"x": x}) for x in (0, 1))
+    found, is_flat = model.counterfactual(rows, {"x": 1}).y, rows.y == 0
+    np.testing.assert_allclose(found[~is_flat], truth.y[~is_flat], atol=1e-12)
+    assert stats.ks_2samp(found[is_flat], truth.y[is_flat]).statistic < 0.025
+
+
 def test_several_levels_follow_the_joint_law_of_both_worlds():
     model = pair(Categorical({"a": 1, "b": lambda x: np.exp(x), "c": lambda x: 2 - x}))
     rows, other = model.sample(40_000, {"x": 0}), model.sample(40_000, {"x": 1})
