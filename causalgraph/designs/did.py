@@ -441,9 +441,10 @@ class Errors(NamedTuple):
         axes, sizes, _ = np.linalg.svd(self.influence[rows] / se[:, None], full_matrices=False)
         apart, largest = np.sqrt(self.placebo[rows]) / se, []
         for _ in range(_DRAWS // 250):
-            shared, own = rng.normal(size=(2, len(se), 250))
             # The symmetric root of the correlations is unique, which their axes need not be.
-            draws = (axes * sizes) @ (axes.T @ shared) + apart[:, None] * own
+            draws = (axes * sizes) @ (axes.T @ rng.normal(size=(len(se), 250)))
+            if apart.any():
+                draws += apart[:, None] * rng.normal(size=draws.shape)
             largest.append(np.abs(draws).max(axis=0))
         return max(level, 1 - two_sided(float(np.quantile(largest, level))))
 
