@@ -17,7 +17,6 @@ from .errors import OverlapWarning as OverlapWarning
 from .estimators.aipw import DoublyRobust as DoublyRobust
 from .estimators.aipw import Weighting as Weighting
 from .estimators.comparison import compare as compare
-from .estimators.conditioning import Conditioning as Conditioning
 from .estimators.dose_response import dose_response as dose_response
 from .estimators.effect import Effect as Effect
 from .estimators.entropy import EntropyBalancing as EntropyBalancing
@@ -26,6 +25,7 @@ from .estimators.matching import Matching as Matching
 from .estimators.pooling import pool as pool
 from .estimators.propensity import propensity as propensity
 from .estimators.regression import Regression as Regression
+from .estimators.stratification import Conditioning as Conditioning
 from .estimators.stratification import Stratification as Stratification
 from .graph import Graph as Graph
 from .identification import Discontinuity as Discontinuity

@@ -17,7 +17,7 @@ from causalgraph.estimators.aipw import aipw, outcome_in_arm, with_outcome_model
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import Task
 from causalgraph.models import Auto, Logit
-from causalgraph.models.basis import Basis, as_names, read_terms
+from causalgraph.models.basis import Basis, read_terms
 from causalgraph.models.fitted import Family, Response, Tilt
 from causalgraph.models.glm import Glm, NotConverged, fit_glms
 
@@ -35,8 +35,7 @@ class EntropyBalancing(AdjustingMethod):
     terms: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.terms is not None:
-            object.__setattr__(self, "terms", as_names(self.terms, "terms"))
+        object.__setattr__(self, "terms", Logit(self.terms).terms)  # which checks them
 
     @property
     def is_textbook(self) -> bool:
@@ -67,15 +66,11 @@ class EntropyBalancing(AdjustingMethod):
         # Few heavy rows balance their own noise away, which only their leverage shows.
         is_small = self.terms is None and _effective_rows(sample, weight, task.arms) < NORMAL_ROWS
         fits = fit_glms(sample, basis, responses, corrects=is_small)
-        fit = replace(
-            aipw(sample, task, dict(zip(arms, fits, strict=True)), reweight),
-            first_stages=(),
-            nuisance={},
-            gauge=Auto() if self.terms is None else Logit(self.terms),
-        )
+        fit = aipw(sample, task, dict(zip(arms, fits, strict=True)), reweight)
+        fit = replace(fit, first_stages=(), nuisance={})
         if self.terms is not None:
-            return fit
-        return replace(fit, debiased=with_outcome_models)
+            return replace(fit, gauge=Logit(self.terms))
+        return replace(fit, gauge=Auto(), debiased=with_outcome_models)
 
 
 def _effective_rows(sample: Sample, weight: ByRow, arms: int) -> float:

@@ -28,7 +28,7 @@ MethodName = Literal[
 ]
 # A module loads on first use, so that a study pays only for its own method.
 _MODULES = {
-    "Conditioning": "estimators.conditioning",
+    "Conditioning": "estimators.stratification",
     "Matching": "estimators.matching",
     "Stratification": "estimators.stratification",
     "Weighting": "estimators.aipw",

@@ -1,25 +1,36 @@
-"""Stratification on the propensity score, with a regression inside each stratum.
+"""Comparison within strata, averaged over the target: exact cells, or ranges of the score.
 
-The cuts are chosen first. One pass then gives the sums of products of every stratum, from which all
-the regressions are solved at once (Imbens and Rubin 2015). A score equal to a cut goes below it.
+`Conditioning` is the adjustment formula itself. `Stratification` cuts the propensity score and fits
+a regression inside each stratum (Imbens and Rubin 2015); a score equal to a cut goes below it. For
+both, one pass gives the sums of every stratum, from which all are solved at once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import ClassVar, Literal
+from numbers import Integral
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, Floats, Ints, Mask, is_ones, sums_by, times
+from causalgraph.data.block import Array, Block, Floats, Ints, Keyed, Mask, is_ones, sums_by, times
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import Target, chances, log_odds
+from causalgraph.diagnostics.chances import Target, chances, in_arm, log_odds
+from causalgraph.diagnostics.positivity import separating_columns
 from causalgraph.display.tables import Captioned
-from causalgraph.errors import Caveat, MethodError, listing, require_choice, require_whole
+from causalgraph.errors import (
+    Caveat,
+    MethodError,
+    OverlapError,
+    listing,
+    require_choice,
+    require_whole,
+    suggestion,
+)
 from causalgraph.estimators.adjustment import AdjustingMethod
 from causalgraph.estimators.aipw import with_outcome_models
 from causalgraph.estimators.arms import ArmFit
@@ -27,8 +38,11 @@ from causalgraph.estimators.scores import Task, Trim, no_overlap, score_stage, s
 from causalgraph.inference.estimates import Parts
 from causalgraph.models import Auto
 from causalgraph.models.basis import NUMBER, Basis, features_of, whitener
-from causalgraph.models.fitted import Fitted
+from causalgraph.models.fitted import Fitted, Given
 from causalgraph.models.model import AnyModel, in_words
+from causalgraph.values import FrozenDict
+
+Bins = int | Sequence[float]
 
 _MOST_LEVELS_WITHIN = 60
 _MOST_STRATA = 2000
@@ -37,6 +51,178 @@ _ROWS_PER_COEFFICIENT = 5
 # Their places among a row's values, and so in a stratum's matrix of products.
 _FEATURES, _ARM, _OUTCOME = slice(-2), -2, -1
 _FINE_STRATA_ROWS = 1500  # from here on, "auto" strata leave no bias that matters
+
+
+@dataclass(frozen=True)
+class Conditioning(AdjustingMethod):
+    """The difference of means within each cell of the adjustment set, averaged over the target.
+
+    `bins` coarsens number columns: a count of equally filled bins for all of them, or for each
+    named column a count or a list of edges. A bin is closed on the left.
+
+    >>> cg.Conditioning(bins={"age": [30, 40]}).bins["age"]
+    (30.0, 40.0)
+    """
+
+    bins: int | Mapping[str, Bins] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.bins, Mapping):
+            checked = {name: _checked(name, bins) for name, bins in self.bins.items()}
+            object.__setattr__(self, "bins", FrozenDict(checked))
+        elif self.bins is not None:
+            require_whole("bins, unless it is a dict by column,", self.bins, 2)
+
+    def describe(self) -> str:
+        cells = "exact cells" if self.bins is None else "coarsened cells"
+        return (
+            f"Mean outcomes were compared within {cells} of the adjustment set and averaged with "
+            "the cells' shares of the target. The standard error includes the sampling of those "
+            "shares."
+        )
+
+    def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
+        cells = _Cells(sample.covariates, self._edges(sample))
+        count, target, centre = len(sample.arms), task.target, sample.centres[sample.outcome]
+
+        def part(block: Block) -> Keyed:
+            arm = in_arm(block, count)
+            weight, y = arm * (block.w * block.r), block.y - centre
+            columns = [target.weight(block)[None], arm * block.w, weight, weight * y]
+            columns += [weight * y * y, (weight > 0).astype(float)]
+            return Keyed(cells.keys(block), np.vstack(columns))
+
+        keys, sums = sample.sum(part).sums()
+        share, index = sums[0] / sums[0].sum(), pd.Index(keys)
+        held, *by_arm = sums[1:].reshape(5, count, -1)
+        weight, total, squares, rows = (each[: task.arms] for each in by_arm)
+        if (is_empty := (share > 0) & (rows == 0).any(axis=0)).any():
+            raise _empty_cells(sample, task, cells, keys, is_empty, share, held)
+        weight = np.where(rows > 0, weight, 1)
+        cell_means = total / weight
+        means = cell_means @ share
+        # HC2: a row hides a part of its variance in its cell's mean. One that is alone there hides
+        # all, and is given the variance pooled over the other cells.
+        factor, hc2 = share / weight, np.sqrt(rows / np.maximum(rows - 1, 1))
+        within = (squares / weight - cell_means**2) * rows
+        pooled = np.sqrt(within.sum(axis=1).clip(0) / (rows - 1).clip(0).sum(axis=1).clip(1))
+        chances, size = held[1:] / held.sum(axis=0), sums[0].sum()
+
+        def place(block: Block) -> Ints:
+            return block.remembered(cells, lambda: index.get_indexer(pd.Index(cells.keys(block))))
+
+        def weights(block: Block) -> Floats:
+            return in_arm(block, task.arms) * factor[:, place(block)] * (block.w * block.r)  # type: ignore[no-any-return]
+
+        def parts(block: Block) -> Parts:
+            cell, own = place(block), weights(block)
+            predicted = cell_means[:, cell]
+            gaps, is_alone = predicted - means[:, None], (rows[:, cell] == 1) & (own > 0)
+            residual = (block.y - centre - predicted) * hc2[:, cell]
+            residual = np.where(is_alone, np.copysign(pooled[:, None], gaps), residual)
+            return Parts(own * residual, np.where(is_alone, 0, gaps * target.weight(block) / size))
+
+        return ArmFit(
+            sample=sample,
+            task=task,
+            values=means + centre,
+            parts=parts,
+            has_hc2=True,
+            weights=lambda block: weights(block).sum(axis=0),
+            score=Given(lambda block: chances[:, place(block)]),
+            # Within a bin the groups can still part, which the cells' own shares would not show.
+            gauge=Auto() if cells.edges else None,
+        )
+
+    def _edges(self, sample: Sample) -> dict[str, Floats]:
+        numbers = [name for name in sample.covariates if name not in sample.levels]
+        bins = self.bins if isinstance(self.bins, Mapping) else dict.fromkeys(numbers, self.bins)
+        edges = {}
+        for name, given in bins.items():
+            if name not in numbers:
+                raise MethodError(
+                    f"bins names {name!r}, which is not a number column of the adjustment set "
+                    f"({listing(numbers) or 'there is none'}).{suggestion(name, numbers)}"
+                )
+            if isinstance(given, Sequence):
+                edges[name] = np.array(given)
+            elif given is not None:
+                edges[name] = _equal_bins(sample, name, given)
+        return edges
+
+
+def _checked(name: str, bins: Any) -> Bins:
+    if isinstance(bins, Integral):
+        require_whole(f"The number of bins for {name!r}", bins, 2)
+        return int(bins)
+    edges = np.atleast_1d(bins)
+    if edges.ndim != 1 or edges.dtype.kind not in "iuf" or np.isnan(edges).any():
+        raise MethodError(
+            f"The bins for {name!r} must be a count or a list of edges, not {bins!r}."
+        )
+    return tuple(np.unique(edges).astype(float).tolist())
+
+
+def _equal_bins(sample: Sample, name: str, count: int) -> Floats:
+    values = sample.for_quantiles().gather(lambda block: block.columns[name])
+    if len(distinct := pd.unique(values)) <= count:
+        return np.sort(distinct)
+    return np.unique(np.quantile(values, np.arange(1, count) / count, method="higher"))
+
+
+@dataclass(frozen=True, eq=False)
+class _Cells:
+    columns: Sequence[str]
+    edges: Mapping[str, Floats]
+
+    def values(self, block: Block, name: str) -> Array:
+        values = block.columns[name]
+        return np.searchsorted(self.edges[name], values, "right") if name in self.edges else values
+
+    def keys(self, block: Block) -> Ints:
+        keys = np.zeros(len(block), np.uint64)
+        for name in self.columns:
+            keys = pd.util.hash_array(keys ^ (self.values(block, name) + 0.0).view(np.uint64))
+        return keys
+
+    def in_words(self, block: Block, sample: Sample, name: str) -> str:
+        value = self.values(block, name)[0]
+        if name in self.edges:
+            low, high = [-np.inf, *self.edges[name], np.inf][value : value + 2]
+            return f"{low:g} <= {name} < {high:g}"
+        return f"{name} = {sample.levels[name][value] if name in sample.levels else f'{value:g}'}"
+
+
+def _empty_cells(
+    sample: Sample,
+    task: Task,
+    cells: _Cells,
+    keys: Ints,
+    is_empty: Mask,
+    share: Floats,
+    held: Floats,
+) -> OverlapError:
+    worst = keys[np.argmax(share * is_empty)]
+    row = sample.where(lambda block: cells.keys(block) == worst).pilot.whole("Conditioning")
+    example = listing([cells.in_words(row, sample, name) for name in sample.covariates], 12)
+    ways = [
+        f"target={name!r}"
+        for name, own in [("att", 1), ("atc", 0)]
+        if name != task.target.name and held[1 - own][held[own] > 0].all()
+    ]
+    pilot = sample.pilot.whole("Conditioning")
+    values = {name: len(np.unique(cells.values(pilot, name))) for name in sample.covariates}
+    finest = max(values, key=values.__getitem__)
+    coarser = (
+        f"bins={{{finest!r}: 5}}" if values[finest] > 5 and finest not in sample.levels else "bins="
+    )
+    return OverlapError(
+        f"{is_empty.sum():,} of the cells, with {share @ is_empty:.0%} of the target's rows, lack "
+        f"one of the groups, such as the cell {example}. The groups are separated most by "
+        f"{listing(separating_columns(sample.pilot))}, and the cells are cut finest by {finest}. "
+        f"Use wider cells with {coarser}, or "
+        f"{' or '.join([*ways, 'a method with a model, such as DoublyRobust'])}."
+    )
 
 
 @dataclass(frozen=True)
@@ -61,8 +247,12 @@ class Stratification(AdjustingMethod):
         super().__post_init__()
         if isinstance(self.strata, str):
             require_choice("strata", self.strata, ("auto", "adaptive"))
-        else:
-            require_whole("strata", self.strata, 1)
+            return
+        require_whole("strata", self.strata, 1)
+        if self.strata > _MOST_STRATA:
+            raise MethodError(
+                f"The limit is {_MOST_STRATA:,} strata. Ask for fewer, or for 'auto'."
+            )
 
     def describe(self) -> str:
         within = (
@@ -113,23 +303,20 @@ class Stratification(AdjustingMethod):
         if self.strata == "adaptive":
             return _adaptive_cuts(scores, ranked.t == 1, len(sample.informative) + 1)
         if self.strata != "auto":
-            if self.strata > _MOST_STRATA:
-                raise MethodError(
-                    f"The limit is {_MOST_STRATA:,} strata. Ask for fewer, or for 'auto'."
-                )
             return _quantiles(scores, weight, np.arange(1, self.strata) / self.strata)
         # A stratum's bias grows with its width in log odds, so thin tails get more than their
         # share: spacing cuts by the cube root of the density leaves the least (as in quantisation).
         count = _growing_count(sample, target, 2 + (len(sample.informative) if self.adjust else 0))
         grid = _quantiles(scores, weight, (np.arange(8 * count) + 0.5) / (8 * count))
         length = np.append(0, np.cumsum(np.diff(log_odds(grid)).clip(0) ** (2 / 3)))
-        return np.interp(np.arange(1, count) / count * length[-1], length, grid)
+        return np.asarray(np.interp(np.arange(1, count) / count * length[-1], length, grid))
 
     def _fit(self, sample: Sample, task: Task, strata: _Strata) -> ArmFit:
         (products, everyone, rows), target = sample.sum(strata.sums), task.target
         whole, treated = everyone[:, 0, _FEATURES], everyone[:, _ARM, _FEATURES]
         totals = {None: whole, 0: whole - treated, 1: treated}[target.arm]
-        is_kept, wanted = rows.all(axis=1), totals[:, 0] * (totals[:, 0] > 1e-12 * whole[:, 0])
+        is_kept = rows.min(axis=1) > 0
+        wanted = totals[:, 0] * (totals[:, 0] > 1e-12 * whole[:, 0])  # less is rounding
         if not (size := wanted @ is_kept):
             why = f"none of the {len(is_kept):,} strata holds both, and fewer strata might"
             raise no_overlap(sample, strata.score, task, why)
@@ -154,9 +341,7 @@ class Stratification(AdjustingMethod):
             values=fitted.means + sample.centres[sample.outcome],
             parts=parts,
             has_hc2=True,
-            weights=lambda block: times(
-                fitted.factors.take(strata.cells(block)), times(block.w, block.r)
-            ),
+            weights=fitted.weights,
             notes=(note,) if thin else (),
             tables={"strata": partial(fitted.table, sample)},
         )
@@ -164,9 +349,8 @@ class Stratification(AdjustingMethod):
             return fit
         rest = sample.where(lambda block: ~is_lost[strata.of(block)])
         lost = f"{listing(np.flatnonzero(is_lost) + 1)}: {sample.n - rest.n:,} rows"
-        text = (
-            f"{1 - size / wanted.sum():.1%} of the target is left out, in strata that lack an arm."
-        )
+        share = 1 - size / wanted.sum()
+        text = f"{share:.1%} of the target is left out, in strata that lack an arm."
         return replace(
             fit,
             sample=rest,
@@ -189,14 +373,14 @@ def _ranked(sample: Sample, score: Fitted) -> tuple[Block, Ints]:
 
 def _quantiles(scores: Floats, weight: Floats, shares: Floats) -> Floats:
     """Interpolated quantiles of sorted scores, in which a row of weight 2 takes twice the room."""
-    if is_ones(weight):
-        return np.interp(shares * (len(scores) - 1), np.arange(len(scores), dtype=float), scores)
-    scores, weight = (each.compress(weight > 0) for each in (scores, weight))
-    # Tied rows share their weight, so that their order cannot matter.
-    tie = np.append(0, np.cumsum(scores[1:] > scores[:-1] * (1 + 1e-12)))
-    weight = (np.bincount(tie, weight) / np.bincount(tie))[tie]
-    place = np.cumsum(weight) - (weight + weight[0]) / 2
-    return np.interp(shares * place[-1], place, scores)
+    place = np.arange(len(scores), dtype=float)
+    if not is_ones(weight):
+        scores, weight = (each.compress(weight > 0) for each in (scores, weight))
+        # Tied rows share their weight, so that their order cannot matter.
+        tie = np.append(0, np.cumsum(scores[1:] > scores[:-1] * (1 + 1e-12)))
+        weight = (np.bincount(tie, weight) / np.bincount(tie))[tie]
+        place = np.cumsum(weight) - (weight + weight[0]) / 2
+    return np.asarray(np.interp(shares * place[-1], place, scores))
 
 
 def _growing_count(sample: Sample, target: Target, coefficients: int) -> int:
@@ -257,11 +441,11 @@ class _Strata:
         """Each row's stratum."""
         if self.column in block.columns:
             return block.columns[self.column]
-        return self.cuts.searchsorted(chances(self.score, block)[1])
+        return self.cuts.searchsorted(chances(self.score, block)[1])  # type: ignore[no-any-return]
 
     def cells(self, block: Block) -> Ints:
         """Each row's place in a table of strata by arms."""
-        return 2 * self.of(block) + block.t  # type: ignore[no-any-return]
+        return 2 * self.of(block) + block.t
 
     def in_order(self, block: Block) -> Block:
         """The rows sorted by stratum."""
@@ -352,6 +536,10 @@ class _Regressions:
         return _Regressions(
             strata, rows, shares, effects, is_thin, means, factors, leverage, np.stack(coef, axis=1)
         )
+
+    def weights(self, block: Block) -> Floats:
+        """Each row's weight in its arm."""
+        return times(self.factors.take(self.strata.cells(block)), times(block.w, block.r))
 
     def influences(self, block: Block) -> tuple[Floats, Floats]:
         """Each row's influence on the means through its outcome, and its centred predictions."""

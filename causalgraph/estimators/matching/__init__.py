@@ -14,7 +14,7 @@ from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import streamed_error
 from causalgraph.diagnostics.balance import balance
-from causalgraph.diagnostics.chances import chances, log_odds
+from causalgraph.diagnostics.chances import chances
 from causalgraph.diagnostics.positivity import support_of
 from causalgraph.errors import (
     Caveat,
@@ -39,7 +39,6 @@ from causalgraph.estimators.matching.neighbours import (
 from causalgraph.estimators.matching.pairing import full_links, greedy_pairs, optimal_pairs
 from causalgraph.estimators.method import Request
 from causalgraph.estimators.scores import Task, fit_score, gauge_for, score_stage, scored
-from causalgraph.inference.estimates import Parts
 from causalgraph.models import Auto
 from causalgraph.models.basis import Basis, as_names, read_terms
 from causalgraph.models.fitted import Fitted
@@ -187,6 +186,7 @@ class Matching(AdjustingMethod):
         block = sample.whole("Matching")
         scores = None if score is None else sample.gather(lambda b: chances(score, b)[1])
         space, terms = self._space(sample, block, scores), read_terms(None, sample.covariates)
+        is_fitted = self._is_on_score and self._reuses and isinstance(self.propensity, Model)
         matched = Matched(
             sample,
             block,
@@ -195,6 +195,7 @@ class Matching(AdjustingMethod):
             Basis.of(terms, sample).untangled(sample) if self.bias_correction else None,
             scores if self._is_on_score else None,
             tuple(dict.fromkeys([*self.exact, *self._widths])),
+            is_staged=is_fitted and not sample.has_gaps,
         )
         if (count := np.count_nonzero(matched.sizes)) < 2:
             gauge = fit_score(sample.pilot, gauge_for(self.propensity), task)
@@ -210,9 +211,7 @@ class Matching(AdjustingMethod):
         if scores is None or not self._is_on_score:
             space = covariate_space(sample, block, whiten=self.distance == "mahalanobis")
         else:
-            space = (
-                logit_space(log_odds(scores)) if self.distance == "logit" else score_space(scores)
-            )
+            space = logit_space(scores) if self.distance == "logit" else score_space(scores)
         return space.restricted(block, self.exact, self._widths, self._reach)
 
     def _matches(
@@ -240,9 +239,6 @@ class Matching(AdjustingMethod):
 
     def _fit(self, matched: Matched, task: Task, score: Fitted | None) -> ArmFit:
         sample, block, sizes = matched.sample, matched.block, matched.sizes
-        # The error allows for the fitting of the score as Abadie and Imbens (2016) do.
-        is_fitted = self._is_on_score and self._reuses and isinstance(self.propensity, Model)
-        is_staged = is_fitted and not sample.has_gaps
         # A score on given terms is taken on trust, as by every other method; but rows of equal
         # score may differ in whatever decides their weights.
         is_trusted = self._is_on_score and not (
@@ -254,20 +250,17 @@ class Matching(AdjustingMethod):
         count = np.count_nonzero(sizes)
         note = f"{short:,} of the {count:,} matched rows have fewer than {self.k} matches."
 
-        def whole() -> Parts:
-            return matched.otsu_rai if is_staged or sample.is_clustered else matched.abadie_imbens
-
         return MatchedFit(
             sample=sample.where(lambda block: ~matched.at(is_lost, block)) if lost else sample,
             task=task,
             matched=matched,
             values=np.array([mean.value for mean in matched.means]),
-            parts=lambda block: Parts(*(matched.at(part, block) for part in whole())),
+            parts=matched.parts,
             has_hc2=True,
-            first_stages=(score_stage(score, task.target),) if score and is_staged else (),
+            first_stages=(score_stage(score, task.target),) if score and matched.is_staged else (),
             # Without replacement the bias does not vanish in a large sample (Sävje 2022).
             is_restricted=self._reuses and not self.bias_correction,
-            debiased=lambda fit: matched.debiased(fit, whole(), trusts_score=is_trusted),
+            debiased=partial(matched.debiased, trusts_score=is_trusted),
             weights=lambda block: matched.at(matched.weights, block),
             tables={"pairs": matched.pairs},
             restrictions=(f"those that found {match} ({lost:,} unmatched rows dropped)",)[:lost],

@@ -5,6 +5,7 @@ A row that is given matches is a focal row, and the rows that it is given are it
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import BLOCK_ROWS, Array, Block, Floats, Ints, Keyed
+from causalgraph.data.block import BLOCK_ROWS, Array, Block, Floats, Ints, Keyed, own_products
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.chances import log_odds
 from causalgraph.display.tables import Captioned
@@ -21,7 +22,7 @@ from causalgraph.errors import MethodError
 from causalgraph.estimators.aipw import with_outcome_models
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.matching.neighbours import Links, Pool, Search, Space, require_room
-from causalgraph.inference.estimates import Parts
+from causalgraph.inference.estimates import Estimates, Parts
 from causalgraph.models import Spline
 from causalgraph.models.auto import ROWS_PER_FEATURE
 from causalgraph.models.basis import Basis
@@ -37,8 +38,6 @@ _FEW_DONORS, _AMPLE_DONORS = 6, 200
 _CLEAR = 4  # standard errors
 _ENOUGH_DONORS = 2000  # for an outcome model; with fewer, the arm's unmatched rows are used too
 _MOST_QUADRATIC_TERMS = 400  # with more, it is quicker to search for those that matter
-
-At = Callable[[Array, Block], Array]  # a block's part of values that are given for the whole sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,6 +176,7 @@ class Matched:
     basis: Basis | None  # of the bias correction
     scores: Floats | None  # if the distance is one between them
     ruled: tuple[str, ...]  # the columns with a caliper or an exact match
+    is_staged: bool  # the error allows for the fitting of the score (Abadie and Imbens 2016)
 
     @cached_property
     def sizes(self) -> Floats:
@@ -199,7 +199,7 @@ class Matched:
         return self.means[0].weights + self.means[1].weights
 
     @cached_property
-    def at(self) -> At:
+    def at(self) -> Callable[[Array, Block], Array]:
         """What gives a block's part of values that are given for the whole sample."""
         positions = np.zeros(self.block.row.max() + 1, int)
         positions[self.block.row] = np.arange(len(self.block))
@@ -228,7 +228,22 @@ class Matched:
         return sample.sum(lambda block: fit.slope(block, self.at(weights, block)[None, None]))
 
     @cached_property
-    def abadie_imbens(self) -> Parts:
+    def influences(self) -> Parts:
+        """Every row's influence on the two means."""
+        if not (self.is_staged or self.sample.is_clustered):
+            return self._abadie_imbens()
+        residual, covariate = self._otsu_rai(
+            self._models if self.scores is None else self._score_models
+        )
+        if self.sample.has_gaps:  # a row's place in the target, too, depends on being recorded
+            return Parts(residual + covariate, 0 * covariate)
+        return Parts(residual, covariate)
+
+    def parts(self, block: Block) -> Parts:
+        """A block's share of the influences."""
+        return Parts(*(self.at(part, block) for part in self.influences))
+
+    def _abadie_imbens(self) -> Parts:
         """Influences whose squares add up to the variance of Abadie and Imbens (2006).
 
         That is the spread of the matched differences, plus what the reuse of donors adds to it.
@@ -256,34 +271,44 @@ class Matched:
             reuse = axes.T[2:] * lengths[:, None]
         return Parts((spread + reuse) / target.sum(), np.zeros_like(spread))
 
-    @cached_property
-    def otsu_rai(self) -> Parts:
+    def _otsu_rai(self, models: Mapping[int, _OutcomeModel]) -> Parts:
         """Each row's own influence, as clusters and a fitted score need it (Otsu and Rai 2017)."""
-        parts = self._linearised(self._models if self.scores is None else self._score_models)
-        if self.sample.has_gaps:  # a row's place in the target, too, depends on being recorded
-            return Parts(parts.residual + parts.covariate, 0 * parts.covariate)
-        return parts
+        size, y = self.target.sum(), self.block.y
+        target = self.target / size
+        residual, covariate = np.zeros((2, 2, len(target)))
+        for arm, mean in enumerate(self.means):
+            if (model := models.get(arm)) is None:
+                np.multiply(target, y - mean.value, out=residual[arm])
+                continue
+            weights = mean.implied[model.rows] / size  # no other row has any
+            noise = model.residual / np.sqrt(mean.residual_share(self.block)[model.rows])
+            residual[arm][model.rows] = weights * (noise - weights @ noise)
+            expected = y - mean.rest + model.predicted
+            expected -= target @ expected
+            np.multiply(target, expected, out=covariate[arm])
+        return Parts(residual, covariate)
 
-    def debiased(self, fit: ArmFit, parts: Parts, *, trusts_score: bool) -> ArmFit | None:
+    def debiased(self, fit: ArmFit, *, trusts_score: bool) -> ArmFit | None:
         """The fit less the bias that a model of the outcome shows the inexact matches to leave."""
-        influence = parts.residual[1] - parts.residual[0] + parts.covariate[1] - parts.covariate[0]
-        variance = float(influence @ influence)
+        influence = sum(part[1] - part[0] for part in self.influences)
+        variance = float(np.dot(influence, influence))
         if trusts_score:
             return self._debiased_on_score(fit, variance)
         for model in self._models.values() if self.sample.is_weighted else ():
             _require_ignorable_weights(self.block, model, variance)
-        # Where the bias only earns a caveat, a second-order expansion measures it well enough.
-        axes, rows = self.space.coordinates.shape[1], {a: self._modelled(a) for a in self.matches}
-        most = min(_MOST_QUADRATIC_TERMS, min(map(len, rows.values())) / ROWS_PER_FEATURE)
-        has_covariates = self.scores is None and self.space.penalty is None
-        if not (fit.is_restricted and has_covariates and (axes + 1) * (axes + 2) / 2 <= most):
+        if not fit.is_restricted:
             return with_outcome_models(fit)
-        values = fit.values.copy()
-        for arm, used in rows.items():
-            values[arm] -= _quadratic_sum(
-                self.space.coordinates, self.block.y, used, self._gap(arm)
-            )
-        return replace(fit, values=values)
+        biases = [self._rough_bias(arm) if arm in self.matches else 0 for arm in (0, 1)]
+        return replace(fit, values=fit.values - biases)
+
+    def _rough_bias(self, arm: int) -> float:
+        """Enough for a caveat: the bias to second order, where rows allow; or else a spline's."""
+        points, rows = self.space.coordinates, self._modelled(arm)
+        most = min(_MOST_QUADRATIC_TERMS, len(rows) / ROWS_PER_FEATURE)
+        holds_covariates = self.scores is None and self.space.penalty is None
+        if holds_covariates and math.comb(points.shape[1] + 2, 2) <= most:
+            return _quadratic_sum(points, self.block.y, rows, self._gap(arm))
+        return float(self._gap(arm) @ self._models[arm].predicted)
 
     def _debiased_on_score(self, fit: ArmFit, variance: float) -> ArmFit | None:
         """If the score is right, only a gap between the arms' scores can leave a bias."""
@@ -292,7 +317,7 @@ class Matched:
         gap = (treated - control) @ self.scores / treated.sum() / max(self.scores.std(), 1e-9)
         if gap**2 * self.block.y.var() <= variance:  # even if the score fixed the outcome
             return None
-        values, (residual, covariate) = fit.values.copy(), self._linearised(self._score_models)
+        values, (residual, covariate) = fit.values.copy(), self._otsu_rai(self._score_models)
         for arm, model in self._score_models.items():
             gaps = self._gap(arm)
             values[arm] -= gaps @ model.predicted
@@ -332,22 +357,6 @@ class Matched:
             "the target row that it was found for."
         )
         return Captioned(pd.DataFrame(columns), caption)
-
-    def _linearised(self, models: Mapping[int, _OutcomeModel]) -> Parts:
-        size, y = self.target.sum(), self.block.y
-        target = self.target / size
-        residual, covariate = np.zeros((2, 2, len(target)))
-        for arm, mean in enumerate(self.means):
-            if (model := models.get(arm)) is None:
-                np.multiply(target, y - mean.value, out=residual[arm])
-                continue
-            weights = mean.implied[model.rows] / size  # no other row has any
-            noise = model.residual / np.sqrt(mean.residual_share(self.block)[model.rows])
-            residual[arm][model.rows] = weights * (noise - weights @ noise)
-            expected = y - mean.rest + model.predicted
-            expected -= target @ expected
-            np.multiply(target, expected, out=covariate[arm])
-        return Parts(residual, covariate)
 
     def _modelled(self, arm: int) -> Ints:
         """The rows that a model of an arm's outcome is fitted on."""
@@ -431,7 +440,7 @@ def _quadratic_sum(points: Floats, y: Floats, rows: Ints, weights: Floats) -> fl
         x = points[part].T.copy()
         products = (x[at:] * row for at, row in enumerate(x * drawn_in[part]))
         design = np.vstack([np.ones(len(part)), x, *products])
-        gram += design @ design.T
+        gram += own_products(design)
         sums += design @ y[part]
     moments = (points.T * (weights * drawn_in)) @ points
     totals = np.concatenate([[0], weights @ points, moments[first, second]])
@@ -459,6 +468,11 @@ class MatchedFit(ArmFit):
     """The arms' means from a matching."""
 
     matched: Matched
+
+    @cached_property
+    def estimates(self) -> Estimates:
+        _ = self.matched.influences  # once, before each thread of a pass asks for them
+        return super().estimates
 
     def rows_in_words(self) -> str:
         used = np.count_nonzero(self.matched.weights)

@@ -15,6 +15,7 @@ import numpy as np
 
 from causalgraph.data.block import Array, Block, Floats, Ints, sums_by
 from causalgraph.data.sample import Sample
+from causalgraph.diagnostics.chances import log_odds
 from causalgraph.display.progress import progress
 from causalgraph.errors import MethodError
 from causalgraph.models.basis import MOST_DENSE_LEVELS, Basis, features_of, whitener
@@ -135,8 +136,9 @@ def score_space(scores: Floats) -> Space:
     return Space(scores[:, None], 10 * _SAME_POINT)
 
 
-def logit_space(odds: Floats) -> Space:
+def logit_space(scores: Floats) -> Space:
     """Rows along the log odds of their scores, in standard deviations of the log odds."""
+    odds = log_odds(scores)
     spread = float(odds.std(ddof=1))
     return Space(odds[:, None] / (spread if spread > 1e-9 else 1), 1e-10)
 
@@ -191,7 +193,7 @@ def _discrete_levels(sample: Sample, block: Block) -> Ints | None:
                 continue
             codes = is_high
         counts = np.bincount(finer := level * size + codes)
-        if (pairs := counts @ counts) > _LEVEL_ROWS * len(block):
+        if (pairs := int(counts @ counts)) > _LEVEL_ROWS * len(block):
             level, share = (np.cumsum(counts > 0) - 1)[finer], pairs / len(block) ** 2
     return level if share < 1 / 3 else None
 

@@ -25,7 +25,7 @@ from causalgraph.estimators.matching.neighbours import (
     spans,
 )
 
-_SHORTLIST = 8
+_SHORTLIST = 5
 _NONE = -1
 _MOST_ASSIGNED = 100_000_000  # pairs in one exact group, at 8 bytes each
 _MOST_ALIGNED = 4_000_000_000  # the same on a line, at 2 bits each

@@ -8,7 +8,7 @@ import pytest
 
 import causalgraph as cg
 from tests.simulations.matching import coverage, varied
-from tests.simulations.studies import estimand_for, standard
+from tests.simulations.studies import SIMULATED, estimand_for, kang_schafer, standard
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.CausalGraphWarning")
 
@@ -255,6 +255,36 @@ def test_the_interval_allows_for_bias_that_the_correction_misses():
     covers, _, bias = coverage({}, "att", 100, rows=600, bent=True)
     assert bias > 1
     assert covers > 0.88
+
+
+def test_the_interval_covers_where_the_confounders_are_seen_through_distortions():
+    method = cg.Matching("propensity")
+    effects = [cg.estimate(SIMULATED, kang_schafer(1000, seed), method) for seed in range(20)]
+    corrected = [effect.ci for effect in effects if effect.interval == "bias-corrected"]
+    assert len(corrected) >= 15
+    assert sum(low < 10 < high for low, high in corrected) >= len(corrected) - 2
+
+
+@pytest.mark.parametrize("rows", [200, 3000])
+@pytest.mark.parametrize("term", ["a", "a * a", "a * b"])
+def test_an_uncorrected_match_has_a_caveat_only_where_it_leaves_a_bias(rows, term):
+    rng, names = np.random.default_rng(0), [*"abcdefgh"]
+    data = pd.DataFrame(rng.normal(size=(rows, 8)), columns=names)
+    cause, noise = data.eval(term), rng.normal(size=rows)
+    data["t"] = 1 * (rng.logistic(size=rows) + cause.clip(-2, 2) > 1)
+    confounded, plain = (
+        match(data.assign(y=y), estimand_for(names), **PLAIN) for y in (5 * cause + noise, noise)
+    )
+    assert confounded.value > 2 * confounded.se
+    assert any("leaves some confounding" in caveat for caveat in confounded.caveats)
+    assert not any("leaves some confounding" in caveat for caveat in plain.caveats)
+
+
+def test_a_match_on_the_score_works_on_more_rows_than_the_pilot(monkeypatch):
+    data, way = study(3000), {"distance": "propensity", "propensity": cg.Logit()} | PLAIN
+    direct = match(data, **way)
+    monkeypatch.setattr("causalgraph.data.sample.PILOT_ROWS", 500)
+    assert match(data, **way).se == pytest.approx(direct.se, rel=0.02)
 
 
 def test_given_scores_that_rule_out_an_arm_are_refused():

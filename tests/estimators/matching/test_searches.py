@@ -131,6 +131,34 @@ def test_distances_are_those_of_the_columns_and_indicators(levels, whiten):
     assert np.allclose(space.distances(rows[:, None], space, rows) ** 2, expected, rtol=1e-6)
 
 
+@pytest.mark.usefixtures("_each_search")
+@pytest.mark.parametrize("whiten", [True, False])
+@pytest.mark.parametrize(("k", "exact"), [(1, []), (3, ["g"]), (40, [])])
+def test_a_search_that_begins_within_discrete_levels_misses_nothing(monkeypatch, whiten, k, exact):
+    monkeypatch.setattr(neighbours, "_LEVEL_ROWS", 20)
+    rng, rows = np.random.default_rng(k), np.arange(400)
+    data = pd.DataFrame(rng.normal(size=(400, 4)), columns=[*"abcd"]).assign(t=rows % 2)
+    data = data.assign(e=7.0 * (data.a > 0), f=rng.choice([*"xyz"], 400), g=rng.random(400) < 0.3)
+    sample = prepare(open_source(data), Reading(), "t", None, [*"abcdefg"])
+    block = sample.whole("test")
+    space = covariate_space(sample, block, whiten=whiten).restricted(block, exact, {}, np.inf)
+    table = space.distances(rows[:100, None], space, rows[100:])
+    is_match = table <= np.sort(table)[:, k - 1, None] + 1e-10
+    crosses = space.level[:100, None] != space.level[100:]
+    assert is_match[crosses].any() and is_match[~crosses].any()
+    pools = Pool.of(space, rows[:100]), Pool.of(space, rows[100:])
+    row, donor, *_ = Matches.nearest(*pools, k, np.ones(400)).listed()
+    assert len(row) == is_match.sum() and is_match[row, donor - 100].all()
+
+
+def test_a_scan_tells_apart_what_single_precision_cannot():
+    rng, rows = np.random.default_rng(0), np.arange(200)
+    space = Space(50 + 1e-5 * rng.normal(size=(200, 5)), 1e-13)
+    pools = Pool.of(space, rows[:50]), Pool.of(space, rows[50:])
+    row, donor, *_ = Matches.nearest(*pools, 1, np.ones(200)).listed()
+    assert (donor == 50 + space.distances(row[:, None], space, rows[50:]).argmin(axis=1)).all()
+
+
 def full_pairs(space, control, treated, rng):
     pools = Pool.of(space, control), Pool.of(space, treated)
     links = full_links(space, *pools, rng.permutation(len(space)))
