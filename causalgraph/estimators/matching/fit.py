@@ -302,11 +302,10 @@ class Matched:
         return replace(fit, values=fit.values - biases)
 
     def _rough_bias(self, arm: int) -> float:
-        """Enough for a caveat: the bias to second order, where rows allow; or else a spline's."""
+        """Enough for a caveat: the bias to second order, or else as a spline shows it."""
         points, rows = self.space.coordinates, self._modelled(arm)
-        most = min(_MOST_QUADRATIC_TERMS, len(rows) / ROWS_PER_FEATURE)
         holds_covariates = self.scores is None and self.space.penalty is None
-        if holds_covariates and math.comb(points.shape[1] + 2, 2) <= most:
+        if holds_covariates and _suits_quadratic(points, len(rows)):
             return _quadratic_sum(points, self.block.y, rows, self._gap(arm))
         return float(self._gap(arm) @ self._models[arm].predicted)
 
@@ -425,26 +424,35 @@ def _local_deviation(values: Floats, rows: Ints, donors: Pool, space: Space) -> 
     return np.sqrt(variance) * np.where(values[rows] - mean < -1e-9 * np.sqrt(square), -1, 1)
 
 
+def _suits_quadratic(points: Floats, rows: int) -> bool:
+    """Whether the rows can afford all its terms, and no point is too far out for a polynomial.
+
+    A normal sample passes 19 times in 20 or more, by the bound of Laurent and Massart (2000).
+    """
+    axes, rarity = points.shape[1], math.log(20 * len(points))
+    if math.comb(axes + 2, 2) > min(_MOST_QUADRATIC_TERMS, rows / ROWS_PER_FEATURE):
+        return False
+    return bool(np.vecdot(points, points).max() <= axes + 2 * (axes * rarity) ** 0.5 + 2 * rarity)
+
+
 def _quadratic_sum(points: Floats, y: Floats, rows: Ints, weights: Floats) -> float:
     """The sum, under weights that add to 0, of a quadratic in the points fitted to `y` on `rows`.
 
-    In the products a far point is drawn in to twice the usual length, so that it is extrapolated
-    to linearly. A ridge worth one row, alike in all directions, settles those that are redundant.
+    A ridge worth one row, alike in all directions, settles the products that are redundant.
     """
-    axes, squares = points.shape[1], np.einsum("ij,ij->i", points, points)
-    drawn_in = 4 * axes / np.maximum(squares, 4 * axes)
+    axes = points.shape[1]
     first, second = np.triu_indices(axes)
     gram = np.diag(np.append(np.full(1 + axes, 1e-6), np.where(first == second, 1, 0.5)))
     sums, y = np.zeros(len(gram)), y - y[rows].mean()
     for part in np.array_split(rows, 1 + len(rows) // BLOCK_ROWS):
-        x = points[part].T.copy()
-        products = (x[at:] * row for at, row in enumerate(x * drawn_in[part]))
-        design = np.vstack([np.ones(len(part)), x, *products])
+        x = points.take(part, axis=0).T.copy()
+        design = np.vstack([np.ones(len(part)), x, *(x[at:] * x[at] for at in range(axes))])
         gram += own_products(design)
         sums += design @ y[part]
-    moments = (points.T * (weights * drawn_in)) @ points
-    totals = np.concatenate([[0], weights @ points, moments[first, second]])
-    return float(totals @ np.linalg.solve(gram, sums))
+    used = np.flatnonzero(weights)
+    points, weights = points.take(used, axis=0), weights[used]
+    totals = [[0], weights @ points, (points.T * weights @ points)[first, second]]
+    return float(np.concatenate(totals) @ np.linalg.solve(gram, sums))
 
 
 def _require_ignorable_weights(block: Block, model: _OutcomeModel, variance: float) -> None:

@@ -137,9 +137,9 @@ def test_distances_are_those_of_the_columns_and_indicators(levels, whiten):
 def test_a_search_that_begins_within_discrete_levels_misses_nothing(monkeypatch, whiten, k, exact):
     monkeypatch.setattr(neighbours, "_LEVEL_ROWS", 20)
     rng, rows = np.random.default_rng(k), np.arange(400)
-    data = pd.DataFrame(rng.normal(size=(400, 4)), columns=[*"abcd"]).assign(t=rows % 2)
+    data = pd.DataFrame(rng.normal(size=(400, 7)), columns=[*"abcdhij"]).assign(t=rows % 2)
     data = data.assign(e=7.0 * (data.a > 0), f=rng.choice([*"xyz"], 400), g=rng.random(400) < 0.3)
-    sample = prepare(open_source(data), Reading(), "t", None, [*"abcdefg"])
+    sample = prepare(open_source(data), Reading(), "t", None, [*"abcdefghij"])
     block = sample.whole("test")
     space = covariate_space(sample, block, whiten=whiten).restricted(block, exact, {}, np.inf)
     table = space.distances(rows[:100, None], space, rows[100:])
