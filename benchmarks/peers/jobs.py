@@ -80,6 +80,20 @@ def causalinference(job, data, covariates, edges):
     return stepwise
 
 
+def doubleml(job, data, covariates, edges):
+    from doubleml import DoubleMLData, DoubleMLIRM
+    from lightgbm import LGBMClassifier, LGBMRegressor
+
+    learners = [each(n_jobs=1, verbose=-1) for each in (LGBMRegressor, LGBMClassifier)]
+    return lambda: DoubleMLIRM(DoubleMLData(data, "y", "t"), *learners).fit().coef
+
+
+def pyfixest(job, data, covariates, edges):
+    from pyfixest import feols
+
+    return lambda: feols("y ~ t + x | firm + year", data, vcov={"CRV1": "firm"}).coef()["t"]
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -91,6 +105,7 @@ if __name__ == "__main__":
             np.linalg.inv(data[covariates].cov())
         )
     edges = [("t", "y"), *((name, end) for name in covariates for end in "ty")]
-    prepare = {each.__name__: each for each in (dowhy, antecedent, causalinference)}[peer]
+    peers = dowhy, antecedent, causalinference, doubleml, pyfixest
+    prepare = {each.__name__: each for each in peers}[peer]
     seconds, value = timed(prepare(job, data, covariates, edges))
     print(json.dumps([seconds, float(np.ravel(value)[0])]))
