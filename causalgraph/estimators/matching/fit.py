@@ -451,7 +451,7 @@ def _quadratic_sum(points: Floats, y: Floats, rows: Ints, weights: Floats) -> fl
         sums += design @ y[part]
     used = np.flatnonzero(weights)
     points, weights = points.take(used, axis=0), weights[used]
-    totals = [[0], weights @ points, (points.T * weights @ points)[first, second]]
+    totals = [np.zeros(1), weights @ points, (points.T * weights @ points)[first, second]]
     return float(np.concatenate(totals) @ np.linalg.solve(gram, sums))
 
 

@@ -265,11 +265,11 @@ def test_the_interval_covers_where_the_confounders_are_seen_through_distortions(
     assert sum(low < 10 < high for low, high in corrected) >= len(corrected) - 2
 
 
-@pytest.mark.parametrize("rows", [360, 3000])
+@pytest.mark.parametrize("rows", [600, 3000])
 @pytest.mark.parametrize("term", ["a", "a * a", "a * b"])
 def test_an_uncorrected_match_has_a_caveat_only_where_it_leaves_a_bias(rows, term):
-    rng, names = np.random.default_rng(0), [*"abcdefgh"]
-    data = pd.DataFrame(rng.normal(size=(rows, 8)), columns=names)
+    rng, names = np.random.default_rng(0), [*"abcdefghijklmn"]
+    data = pd.DataFrame(rng.normal(size=(rows, len(names))), columns=names)
     cause, noise = data.eval(term), rng.normal(size=rows)
     data["t"] = 1 * (rng.logistic(size=rows) + cause.clip(-2, 2) > 1)
     confounded, plain = (
