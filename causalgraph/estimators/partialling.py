@@ -77,7 +77,7 @@ def choose_controls(sample: Sample, nuisances: Sequence[Nuisance], seed: int = 0
     them: one step of backfitting. Splines stay among the terms, since the fixed effects take up
     part of any bend and would hide it from the model.
     """
-    wide, seen = unmodelled(sample), modelled(sample)
+    wide = unmodelled(sample)
     given: list[Term] = []
     for model, *_ in nuisances:
         if isinstance(model, Plain):
@@ -86,18 +86,18 @@ def choose_controls(sample: Sample, nuisances: Sequence[Nuisance], seed: int = 0
             given += [(name,) for name in sample.covariates if wide or name in sample.levels]
     controls = _given_controls(list(dict.fromkeys(given)), sample)
     fitted = [each for each in nuisances if not isinstance(each.model, Linear)]
-    if not fitted or not seen.covariates:
+    if not fitted or len(wide) == len(sample.covariates):
         return controls
 
     columns: Columns = {name: values for each in fitted for name, values in each.columns.items()}
     if wide and is_flexible(*(each.model for each in fitted)):
         first = Nuisance(Spline(), _less_effects(sample, controls, columns))
-        controls = replace(_with_model(controls, seen, first, seed), fits={})
+        controls = replace(_with_model(controls, sample, first, seed), fits={})
         columns = _less_effects(sample, controls, columns)
     for each in fitted:
         if not (each.is_binary and _classifies(each.model, by_choice=not wide)):
             each = Nuisance(each.model, {name: columns[name] for name in each.columns})
-        controls = _with_model(controls, seen, each, seed)
+        controls = _with_model(controls, sample, each, seed)
     return controls
 
 
@@ -135,17 +135,17 @@ def _given_controls(terms: Sequence[Term], sample: Sample) -> Controls:
 def _with_model(controls: Controls, sample: Sample, nuisance: Nuisance, seed: int) -> Controls:
     """The controls with the terms that a model chooses, and its chances if it predicts classes."""
     model, columns, is_binary = nuisance
-    if isinstance(model, Plain) and model.terms is not None:
-        known = (*sample.covariates, *sample.levels)
-        terms = zip(model.terms, read_terms(model.terms, known), strict=True)
-        model = replace(model, terms=[text for text, t in terms if {*t} <= {*sample.covariates}])
-    family = Logistic() if is_binary else Family()
-    rows = (lambda block: block.r > 0) if sample.has_gaps else None
-    responses = [Response(name, family, each, rows, _weight) for name, each in columns.items()]
     # A built-in model only chooses terms here, for which the pilot is enough.
-    fits = fit_models(
-        model, sample.pilot if isinstance(model, Model) else sample, responses, "", seed=seed
-    )
+    rows = sample.pilot if isinstance(model, Model) else sample
+    if unmodelled(sample):
+        rows = rows.with_covariates(modelled(sample).covariates)
+    if isinstance(model, Plain) and model.terms is not None:
+        terms = zip(model.terms, read_terms(model.terms, sample.covariates), strict=True)
+        model = replace(model, terms=[text for text, t in terms if {*t} <= {*rows.covariates}])
+    family = Logistic() if is_binary else Family()
+    recorded = (lambda block: block.r > 0) if sample.has_gaps else None
+    responses = [Response(name, family, each, recorded, _weight) for name, each in columns.items()]
+    fits = fit_models(model, rows, responses, "", seed=seed)
     chosen: list[ByRow] = [fits[0].predict] if is_binary else []
     if not isinstance(model, Plain):
         basis = fits[0].frozen().basis  # whose wide categories are absorbed

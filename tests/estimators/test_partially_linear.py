@@ -7,6 +7,7 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.neighbors import KNeighborsRegressor
 
 import causalgraph as cg
+from causalgraph.data.sample import Streamed
 from tests.simulations.fixed_effects import EFFECT, estimand, large_study, panel_study
 
 LINEAR = cg.PartiallyLinear(cg.Linear(), cg.Linear())
@@ -274,3 +275,12 @@ def test_clusters_that_enter_as_an_amount_are_pointed_out(recwarn):
         for answer in ("categorical", "amounts"):
             cg.estimate(asked, data, method, cluster="unit", **{answer: ["unit"]})
     assert not recwarn
+
+
+def test_least_squares_with_fixed_effects_sums_over_a_stream_twice(monkeypatch):
+    frames = pytest.importorskip("dask.dataframe")
+    data = frames.from_pandas(large_study(np.random.default_rng(0), 12_000, 300, 20), npartitions=2)
+    passes, plain = [], Streamed.sum
+    monkeypatch.setattr(Streamed, "sum", lambda *given: passes.append(1) or plain(*given))
+    fit(data, "firm year x", categorical=["firm", "year"], cluster="firm")
+    assert len(passes) == 2
