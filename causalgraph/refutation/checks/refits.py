@@ -75,7 +75,11 @@ class Refitter:
         for block in self.sample.sum(lambda block: [block]):
             rows = slice(start, start := start + len(block))
             blocks.append(block.changed(**{name: values[rows] for name, values in columns.items()}))
-        return replace(self.sample, rows=Held(blocks))
+        return self.counted(replace(self.sample, rows=Held(blocks)))
+
+    def counted(self, draw: Sample) -> Sample:
+        """A draw with all the rows, spared the count of its arms where that cannot have changed."""
+        return draw if draw.is_weighted or draw.is_clustered else draw.counted(self.sample.counts)
 
     def solve(self, sample: Sample) -> Any:
         """The method's fit on changed rows."""
@@ -246,8 +250,8 @@ class RandomCommonCause(Refitting):
 
         def tossed() -> Iterator[Sample]:
             while True:
-                tosses = refitter.rng.integers(2, size=len(block))
-                yield wider.with_rows(block.with_column(coin, tosses))
+                tosses = refitter.rng.integers(2, size=len(block), dtype=bool).astype(int)
+                yield refitter.counted(wider.with_rows(block.with_column(coin, tosses)))
 
         refitter.method = refitter.method.including([coin])
         refitter.warm_start(next(tossed()))
