@@ -26,7 +26,13 @@ from causalgraph.diagnostics.positivity import least_chance
 from causalgraph.errors import DataError, MethodError
 from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.estimators.iterated import Step
-from causalgraph.estimators.partialling import Nuisance, Residuals, choose_controls, partial_out
+from causalgraph.estimators.partialling import (
+    Nuisance,
+    Residuals,
+    Slope,
+    choose_controls,
+    partial_out,
+)
 from causalgraph.inference.covariance import sandwich, standard_error
 from causalgraph.inference.estimates import Estimates
 from causalgraph.inference.intervals import quantile
@@ -248,7 +254,7 @@ def with_collinear(sample: Sample, benchmark: Sequence[str]) -> tuple[str, ...]:
             column = block.columns[name][None]
             return scores[column] if len(scores) else column - centre
 
-        left = _partialled(replace(pilot, covariates=tuple(by)), [], values, 1)
+        left = _partialled(pilot.with_covariates(by), [], values, 1)
         return bool(left.products[0, 0] < _EXACT * left.squares[0])
 
     def needed(name: str, held: list[str], others: list[str]) -> list[str]:
@@ -289,7 +295,7 @@ def _with_own_margin(bound: Bound, effect: Any) -> Bound:
 
 
 def _without(sample: Sample, columns: Sequence[str]) -> Sample:
-    return replace(sample, covariates=tuple(n for n in sample.covariates if n not in columns))
+    return sample.with_covariates(name for name in sample.covariates if name not in columns)
 
 
 def _require_residual(left: float, whole: float, sample: Sample) -> None:
@@ -339,14 +345,9 @@ def _of_residuals(task: Any, sample: Sample, left: Residuals, level: float | Non
     bound = Bound("least_squares", float(step * slope), unexplained, step**2 / tt)
     if level is None:
         return bound
-
-    def influence(block: Block) -> Floats:
-        t, y = left(block)
-        return np.atleast_2d(block.w * block.r * t * (y - slope * t) / tt)
-
     se, se_df = np.sqrt(unexplained / df / tt), df - 1.0
     if sample.is_clustered or sample.is_weighted or sample.has_gaps:
-        se, se_df = standard_error(sample, influence)
+        se, se_df = standard_error(sample, Slope(left).influence)
     # The confounder would use up one more degree of freedom.
     return replace(bound, margin=quantile(level, se_df) * abs(step) * se * np.sqrt(df / (df - 1)))
 

@@ -270,7 +270,7 @@ def treated_clusters(sample: Sample) -> int:
 
 
 def by_row(sample: Sample, values: Floats) -> ByRow:
-    """What looks up a block's share of the values of the sample's rows; 0 for any other row."""
+    """One value for each of the sample's rows, as a function of a block; 0 for any other row."""
     placed = np.zeros((*values.shape[:-1], sample.n_given))
     placed[..., sample.gather(lambda block: block.row)] = values
     return lambda block: placed.take(block.row, axis=-1)

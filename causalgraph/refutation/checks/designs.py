@@ -46,14 +46,14 @@ from causalgraph.refutation.check import (
     untested,
 )
 
-_LARGE = 0.5  # standard errors
+_LARGE_MOVE = 0.5  # standard errors
 _PLACEBO_QUANTILES = (0.25, 0.5, 0.75)
 _FEWEST_PLACEBO_ROWS = 30
-_MULTIPLES = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
+_BANDWIDTH_MULTIPLES = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
 _FEWEST_DONORS = 5  # to tell what is unusual among them
 _MOST_LEFT_OUT = 50
-_NORMAL_MAD = 0.6745
-_LEAST_ROWS = 30
+_NORMAL_MAD = 0.6745  # the median size of a standard normal variable
+_FEWEST_TIED = 30
 _LEAST_VARIATION = 5  # of an exposure's residuals: as if so many units had the unexpected one
 
 
@@ -85,12 +85,11 @@ class FirstStage(Check):
                 f"{found}, but it rests on too few rows or clusters to bound the effect; use data "
                 "in which the instruments vary more widely."
             )
-        allowed = (
-            ", and the interval allows for the weakness that remains" if effect.is_weak else ""
-        )
+        allowed = ", and the interval allows for the weakness that remains"
         return evidence.passed(
-            f"{found}, above the {USABLE_F} that marks a weak instrument{allowed}; strength does "
-            "not show that an instrument is valid."
+            f"{found}, above the {USABLE_F} that marks a weak instrument"
+            f"{allowed if effect.is_weak else ''}; strength does not show that an instrument is "
+            "valid."
         )
 
 
@@ -164,11 +163,10 @@ class StraightCovariates(Check):
                 f"Once {names} may bend, the instruments have no variation of their own left, so "
                 "the estimate rests on straight lines alone; look for an instrument that has.",
             )
-        value, first, second = float(bent.values[0]), bent.estimates.influence, straight.influence
-        move = value - effect.value
-        gap = sandwich(
-            replace(straight, influence=lambda b: first(b) - second(b)), by_leverage=True
-        )
+        value = float(bent.values[0])
+        with_bends, without = bent.estimates.influence, straight.influence
+        gaps = replace(straight, influence=lambda b: with_bends(b) - without(b))
+        move, gap = value - effect.value, sandwich(gaps, by_leverage=True)
         se = max(gap.se[0], 1e-6 * effect.se, 1e-9 * abs(effect.value))  # more than rounding
         p_value = p_beyond(move, 0, se, gap.df[0])
         evidence = Evidence(value, p_value)
@@ -176,7 +174,7 @@ class StraightCovariates(Check):
             f"With bends and products of {names}, the estimate is {number(value)} against "
             f"{number(effect.value)} ({p_is(p_value)})"
         )
-        if p_value < trial.alpha and abs(move) > _LARGE * effect.se:
+        if p_value < trial.alpha and abs(move) > _LARGE_MOVE * effect.se:
             return evidence.failed(
                 f"{found}, so straight lines do not hold them fixed",
                 "; use TwoStage() with its default model of the covariates.",
@@ -240,19 +238,16 @@ class PlaceboCutoffs(Check):
                 with suppress(DataError):  # too few points there
                     own = choose_window(halves, window.degree, window.kernel, FEWEST_ROWS)
                     jump = jump_at(halves, own)
-                    if test := _test(
-                        sign * jump.corrected[0], jump.corrected_influence[0], jump.df
-                    ):
-                        found[sign * at] = test
+                    size, influence = sign * jump.corrected[0], jump.corrected_influence[0]
+                    if se := np.linalg.norm(influence):
+                        found[sign * at] = size, se, _p_of_sum(size, influence, jump.df)
         if not found:
             return untested(
                 f"Neither side has enough varied rows to try a false cutoff; plot {design.outcome} "
                 f"against {design.running} and look for other jumps.",
             )
-        cutoffs = pd.Index([_shifted(design.cutoff, at) for at in sorted(found)], name="cutoff")
-        table = pd.DataFrame(
-            [found[at] for at in sorted(found)], cutoffs, ["jump", "se", "p_value"]
-        )
+        table = pd.DataFrame(found, ["jump", "se", "p_value"]).T.sort_index()
+        table.index = pd.Index([_shifted(design.cutoff, at) for at in table.index], name="cutoff")
         worst, p_value = clearest(table)
         evidence = Evidence(worst["jump"] / worst["se"], p_value, table)
         if p_value < trial.alpha:
@@ -281,17 +276,16 @@ class BandwidthSensitivity(Check):
 
     def run(self, effect: DiscontinuityEffect, trial: Trial) -> Verdict:
         own, rows = jump_at(effect.sides, effect.window), {}
-        for multiple in _MULTIPLES:
+        for multiple in _BANDWIDTH_MULTIPLES:
             bandwidth, for_bias = multiple * effect.bandwidth, multiple * effect.bias_bandwidth
             window = replace(effect.window, bandwidth=bandwidth, bias_bandwidth=for_bias)
             if multiple < 1 and min(window.rows(effect.sides)) < FEWEST_ROWS:
                 continue
             with suppress(DataError):  # too few points so near
                 jump = own if multiple == 1 else jump_at(effect.sides, window)
-                gap = _gap(jump, own, effect.gradient) if multiple < 1 else None
-                rows[multiple] = bandwidth, _estimate(jump, effect), gap[2] if gap else np.nan
-        multiples = pd.Index(list(rows), name="multiple")
-        table = pd.DataFrame(list(rows.values()), multiples, ["bandwidth", "value", "p_value"])
+                p_value = _p_of_gap(jump, own, effect.gradient) if multiple < 1 else np.nan
+                rows[multiple] = bandwidth, _estimate(jump, effect), p_value
+        table = pd.DataFrame(rows, ["bandwidth", "value", "p_value"]).T.rename_axis("multiple")
         if not table["p_value"].count():
             return Evidence(table=table).inconclusive(
                 "Too few varied rows lie near the cutoff to try a narrower bandwidth; the effect "
@@ -319,23 +313,22 @@ def _estimate(jump: Jump, effect: DiscontinuityEffect) -> float:
     return outcome / treatment if treatment else np.nan
 
 
-def _gap(narrow: Jump, own: Jump, gradient: Floats) -> tuple[float, float, float] | None:
-    """The gap between two corrected jumps, which share their nearest rows."""
-    influence = gradient @ own.corrected_influence
-    influence[own.units.get_indexer(narrow.units)] -= gradient @ narrow.corrected_influence
-    return _test(float(gradient @ (own.corrected - narrow.corrected)), influence, narrow.df)
-
-
-def _test(value: float, influence: Floats, df: float) -> tuple[float, float, float] | None:
-    """A sum with its standard error and p-value; None if it has no noise to be measured by.
+def _p_of_sum(value: float, influence: Floats, df: float) -> float:
+    """The p-value of a sum against 0; NaN if it has no noise to be measured by.
 
     A few rows next to a cutoff carry most of the variance, which fattens the far tails that a
     check relies on. Satterthwaite's degrees of freedom allow for that.
     """
     if not (se := float(np.linalg.norm(influence))):
-        return None
-    carriers = 1 / float(((influence / se) ** 4).sum())
-    return value, se, p_beyond(value, 0, se, min(df, carriers))
+        return np.nan
+    return two_sided(value / se, min(df, 1 / ((influence / se) ** 4).sum()))
+
+
+def _p_of_gap(narrow: Jump, own: Jump, gradient: Floats) -> float:
+    """The p-value of the gap between two corrected jumps, which share their nearest rows."""
+    influence = gradient @ own.corrected_influence
+    influence[own.units.get_indexer(narrow.units)] -= gradient @ narrow.corrected_influence
+    return _p_of_sum(float(gradient @ (own.corrected - narrow.corrected)), influence, narrow.df)
 
 
 def _shifted(cutoff: float | datetime, by: float) -> str:
@@ -535,7 +528,7 @@ class Interference(Check):
         neighbours = neighbours_of(effect.request, network, None)
         is_tied = (neighbours.degree > 0) & (neighbours.unknown == 0)
         sample = effect.sample.where(lambda block: neighbours.of(block, is_tied) & (block.r > 0))
-        table = _slopes(sample.with_treatment(), neighbours) if sample.n >= _LEAST_ROWS else None
+        table = _slopes(sample.with_treatment(), neighbours) if sample.n >= _FEWEST_TIED else None
         if table is None or table.empty:
             return _untested(
                 "the covariates leave too little variation in the neighbours' treatment, or none "

@@ -190,7 +190,7 @@ class _Residuals(NamedTuple):
 
 def _residuals(sample: Sample, column: str, given: Names) -> _Residuals:
     """A column's residuals from `Auto`; a `DataError` if none are left to test."""
-    block, sample = sample.whole("A test"), replace(sample, covariates=given)
+    block, sample = sample.whole("A test"), sample.with_covariates(given)
     values = block.columns[column]
     levels, counts = np.unique(values, return_counts=True)
     if len(block) < _LEAST_ROWS or len(levels) < 2:
