@@ -79,7 +79,8 @@ class Refitter:
 
     def counted(self, draw: Sample) -> Sample:
         """A draw with all the rows, spared the count of its arms where that cannot have changed."""
-        return draw if draw.is_weighted or draw.is_clustered else draw.counted(self.sample.counts)
+        may_differ = draw.is_weighted or draw.is_clustered
+        return draw if may_differ else draw.counted(self.sample.counts.tolist())
 
     def solve(self, sample: Sample) -> Any:
         """The method's fit on changed rows."""
