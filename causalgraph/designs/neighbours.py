@@ -261,7 +261,8 @@ def near_products(
         return [near @ each for each in powers]
 
     paths = int((circles @ degree).sum())
-    pieces = np.array_split(np.arange(len(listed)), 1 + paths // max(_PIECE, count))
+    size = max(_PIECE, 10 * count)  # a sparse product also takes time for each of its columns
+    pieces = np.array_split(np.arange(len(listed)), 1 + paths // size)
     first, second = np.hstack([*in_parallel(near_sums, pieces)])
     exact, squares = values[listed] * first, values[listed] ** 2 @ second
     rough, scale = by_paths[listed], len(units) / len(listed)
