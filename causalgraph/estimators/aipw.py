@@ -7,9 +7,9 @@ this one formula also serves regression and entropy balancing.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -279,6 +279,24 @@ def fit_outcomes(
         elif isinstance(fit, HeldAt) and isinstance(fit.fit, Glm):
             fit.fit.require_spare_rows("Add rows, or give it fewer terms with Linear or Logit.")
     return dict(zip(arms, fits, strict=True))
+
+
+def outcome_models(
+    fit: AdjustedFit, sample: Sample, arms: int = 2, model: AnyModel = None, **options: Any
+) -> Sequence[Fitted]:
+    """A fit's outcome model for each of the first `arms`, even the target's own; or for a dose.
+
+    If it lacks any, they are fitted on the sample: by `model`, with the options of `fit_outcomes`,
+    or else on the terms that the fit chose.
+    """
+    own = fit.nuisance.get("outcome", ())
+    if not sample.arms or len(own) == fit.task.arms >= arms:
+        return own[:arms]
+    if own and isinstance(own[0], HeldAt):  # one model, with the arm as a covariate
+        return [replace(own[0], value=arm) for arm in range(arms)]
+    model = own[0].frozen() if model is None else model
+    everyone = replace(fit.task, target=TARGETS["ate"], arms=arms)
+    return list(fit_outcomes(sample, model, everyone, **options).values())
 
 
 def has_treatment_term(model: AnyModel, sample: Sample) -> bool:

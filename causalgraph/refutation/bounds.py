@@ -24,7 +24,7 @@ from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.chances import chances, in_arm
 from causalgraph.diagnostics.positivity import least_chance
 from causalgraph.errors import DataError, MethodError
-from causalgraph.estimators.aipw import DoublyRobust
+from causalgraph.estimators.aipw import DoublyRobust, outcome_models
 from causalgraph.estimators.iterated import Step
 from causalgraph.estimators.partialling import (
     Nuisance,
@@ -45,7 +45,6 @@ from causalgraph.refutation.check import (
     default_estimator,
     fit_as_weighted,
     offers,
-    outcome_models,
 )
 
 Basis = Literal["least_squares", "riesz", "mediator"]
@@ -365,7 +364,7 @@ def _of_representer(fit: Any, effect: Any = None) -> Bound:
     if hasattr(fit, "residuals"):  # a heaped dose has a partially linear slope
         bound = replace(_of_residuals(fit.task, fit.sample, fit.residuals), basis="riesz")
         return replace(bound, difference=effect.value) if effect else bound
-    sample, models = fit.sample, outcome_models(fit)
+    sample, models = fit.sample, outcome_models(fit, fit.sample)
     signs = np.array([-1.0, 1.0] if len(fit.values) > 1 else [1.0])
     representer = _for_arms(fit) if sample.arms else _for_doses(fit, signs)
 

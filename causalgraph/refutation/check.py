@@ -12,13 +12,11 @@ import pandas as pd
 
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import TARGETS
 from causalgraph.display.axes import CONTROL, TREATED, axes, label
 from causalgraph.display.progress import progress
 from causalgraph.display.text import Printable
 from causalgraph.errors import MethodError, advised, listing, require_choice, suggestion
-from causalgraph.estimators.adjustment import AdjustedFit
-from causalgraph.estimators.aipw import DoublyRobust, fit_outcomes
+from causalgraph.estimators.aipw import DoublyRobust
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Fit
 from causalgraph.estimators.scores import Task
@@ -293,15 +291,6 @@ def default_estimator(effect: Any) -> DoublyRobust:
 def fit_as_weighted(method: DoublyRobust, sample: Sample, task: Task) -> Any:
     """The method's fit on another fit's rows, which are already weighted for missing outcomes."""
     return method.fit_arms(sample, task) if sample.arms else method.fit_doses(sample, task)
-
-
-def outcome_models(fit: AdjustedFit) -> Sequence[Fitted]:
-    """A fit's outcome model for each of the two arms, even the target's own; or that of a dose."""
-    models = fit.nuisance["outcome"]
-    if len(models) > 1 or not fit.sample.arms:
-        return models
-    everyone = replace(fit.task, target=TARGETS["ate"])
-    return list(fit_outcomes(fit.sample, models[0].frozen(), everyone).values())
 
 
 def at_own_treatment(models: Sequence[Fitted], block: Block) -> Floats:

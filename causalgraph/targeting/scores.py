@@ -16,13 +16,13 @@ import pandas as pd
 
 from causalgraph.data.block import Block, Floats, Ints
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import TARGETS, chances
+from causalgraph.diagnostics.chances import chances
 from causalgraph.errors import DataError
-from causalgraph.estimators.aipw import DoublyRobust, fit_outcomes, largest_weight
+from causalgraph.estimators.aipw import DoublyRobust, largest_weight, outcome_models
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.scores import fit_score, inverse_weights
 from causalgraph.models import Auto
-from causalgraph.models.fitted import Family, Fitted, HeldAt, Response
+from causalgraph.models.fitted import Family, Fitted, Response
 
 FOLDS = 4
 LEAST_UNITS = 20  # rows in an arm, or clusters: five for each fold
@@ -91,7 +91,9 @@ def scored_rows(fit: ArmFit, on: Sequence[str], seed: int) -> tuple[Sample, list
         )
     contrasts = [Contrast(a) for a in range(1, len(recorded)) if recorded[a] >= LEAST_UNITS]
     score = fit.score or fit_score(sample, Auto(), fit.task)
-    outcomes = _outcome_models(fit, sample, score, contrasts[-1].arm + 1)
+    method = fit.method if isinstance(fit.method, DoublyRobust) else DoublyRobust()
+    arms = contrasts[-1].arm + 1
+    outcomes = outcome_models(fit, sample, arms, method.outcome, folds=method.folds, score=score)
     most, has_all = largest_weight(sample, fit.task), set(sample.informative) <= set(on)
 
     def pseudo_outcomes(block: Block) -> Block:
@@ -119,16 +121,3 @@ def scored_rows(fit: ArmFit, on: Sequence[str], seed: int) -> tuple[Sample, list
     scored = Block.join([pseudo_outcomes(part.afresh()) for part in block.split()])
     rows = replace(sample, covariates=tuple(on)).with_rows(scored.with_column(_UNIT, unit))
     return rows, contrasts, score
-
-
-def _outcome_models(fit: ArmFit, sample: Sample, score: Fitted, count: int) -> list[Fitted]:
-    """A model for each of the first `count` arms: the effect's own, as far as it has them."""
-    held = list(fit.nuisance.get("outcome", ()))
-    if held and isinstance(held[0], HeldAt):  # one model, with the arm as a covariate
-        return [replace(held[0], value=arm) for arm in range(count)]
-    if len(held) == count:
-        return held
-    task = replace(fit.task, target=TARGETS["ate"], arms=count)
-    method = fit.method if isinstance(fit.method, DoublyRobust) else DoublyRobust()
-    fits = fit_outcomes(sample, method.outcome, task, folds=method.folds, score=score)
-    return list(fits.values())

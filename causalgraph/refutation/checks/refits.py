@@ -18,7 +18,7 @@ from causalgraph.data.block import Floats, Ints
 from causalgraph.data.sample import Held, Sample
 from causalgraph.display.text import number
 from causalgraph.errors import CausalGraphError, Message, MethodError, require_whole
-from causalgraph.estimators.aipw import DoublyRobust
+from causalgraph.estimators.aipw import DoublyRobust, outcome_models
 from causalgraph.inference.covariance import standard_error
 from causalgraph.models.model import Frozen
 from causalgraph.refutation.check import (
@@ -36,7 +36,6 @@ from causalgraph.refutation.check import (
     influence_of,
     offers,
     on_rows,
-    outcome_models,
     p_beyond,
     treated_clusters,
     untested,
@@ -311,7 +310,7 @@ class SimulatedOutcome(Refitting):
                 "The doses are heaped, so no flexible fit has a known slope to simulate from",
                 advice="; compare the estimate with that of PartiallyLinear.",
             )
-        models, rows = outcome_models(flexible), own.sample.whole("A check")
+        models, rows = outcome_models(flexible, flexible.sample), own.sample.whole("A check")
         predicted = [m.predict(rows) for m in (models if own.sample.arms else [flexible.predicted])]
         weights = own.task.target.weight(rows, getattr(own, "score", None))
         means = np.average(np.vstack(predicted), axis=1, weights=weights)
