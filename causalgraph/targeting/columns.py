@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Mask
+from causalgraph.data.block import Array, Block, Floats, Mask, ones
 from causalgraph.data.prepare import Reading
 from causalgraph.data.roles import level_key
 from causalgraph.data.sample import Sample
@@ -20,8 +19,9 @@ from causalgraph.errors import Caveat, listing
 from causalgraph.estimators.method import Request
 from causalgraph.models import Auto
 from causalgraph.models.basis import Basis, whitener
-from causalgraph.models.fitted import Family, Fitted
+from causalgraph.models.fitted import Fitted
 from causalgraph.models.glm import Glm
+from causalgraph.targeting.learner import by_piece
 
 # So that new rows from the study's own population are seldom flagged.
 _MARGIN = 0.1  # of a column's range
@@ -65,34 +65,21 @@ def columns_of(sample: Sample, request: Request) -> list[Column]:
     table = request.source.table(sample.covariates)
     frame, found = table.whole(""), []
     for name in sample.covariates:
-        values, kind = block.columns[name], frame[name].dtype.kind
+        values, kind = block.columns[name], str(frame[name].dtype.kind)
         ends = float(values.min()), float(values.max())
-        found.append(
-            Column(
-                name,
-                sample.levels.get(name, ()),
-                ends,
-                kind if kind in "Mm" else "b" * bool(np.isin(values, ends).all()),
-                table.info[name].aliases,
-                (options.missing_codes or {}).get(name, ()),
-                (options.fill or {}).get(name),
-            )
-        )
+        if kind not in "Mm":
+            kind = "b" if np.isin(values, ends).all() else ""
+        levels, aliases = sample.levels.get(name, ()), table.info[name].aliases
+        missing_codes = (options.missing_codes or {}).get(name, ())
+        fill = (options.fill or {}).get(name)
+        found.append(Column(name, levels, ends, kind, aliases, missing_codes, fill))
     return found
 
 
-@dataclass(frozen=True, eq=False)
 class NewRows:
-    """A user's frame as a block. A cell that cannot be used holds a stand-in."""
+    """Some columns of any data that `estimate` takes, as a block. Unusable cells hold stand-ins."""
 
-    block: Block
-    index: pd.Index[Any]
-    unusable: dict[str, Mask]  # by column: blank, infinite, or a level that the study lacks
-    outside: dict[str, Mask]  # by column: beyond the study's range
-
-    @staticmethod
-    def read(data: object, columns: Sequence[Column]) -> NewRows:
-        """These columns of any data that `estimate` takes."""
+    def __init__(self, data: object, columns: Sequence[Column]) -> None:
         reading = Reading(
             categorical=[each.name for each in columns if each.levels],
             amounts=[each.name for each in columns if not each.levels],
@@ -106,44 +93,33 @@ class NewRows:
         )
         frame = table.whole("A prediction")
         encoded: dict[str, Array] = {}
-        unusable, outside = {}, {}
+        self._unusable: dict[str, Mask] = {}  # blank, infinite, or a level that the study lacks
+        self._outside: dict[str, Mask] = {}  # beyond the study's range
         for column in columns:
             name, (low, high) = column.name, column.range
             values, margin = column.encode(Cells(frame[name])), _MARGIN * (high - low)
-            unusable[name] = ~np.isfinite(values)
-            values = np.where(unusable[name], low, values)
+            self._unusable[name] = ~np.isfinite(values)
+            values = np.where(self._unusable[name], low, values)
             encoded[name] = values.astype(int) if column.levels else values
-            outside[name] = (values < low - margin) | (values > high + margin)
-        return NewRows(Block.of(encoded, len(frame)), frame.index, unusable, outside)
-
-    @property
-    def is_unusable(self) -> Mask:
-        """Which rows have a cell that cannot be used."""
-        return self._any(self.unusable)
-
-    @property
-    def is_outside(self) -> Mask:
-        """Which rows have a number beyond the study's range."""
-        return self._any(self.outside)
+            self._outside[name] = (values < low - margin) | (values > high + margin)
+        self.block, self.index = Block.of(encoded, len(frame)), frame.index
+        self.is_unusable: Mask = np.logical_or.reduce(list(self._unusable.values()))
+        self.is_outside: Mask = np.logical_or.reduce(list(self._outside.values()))
 
     def caveats(self, fate: str) -> list[Caveat]:
         """A sentence on the rows with unusable cells, which meet this `fate`, and on far ones."""
-        kinds = [
-            (self.unusable, "have a blank, or a level that the study lacks, in", fate),
-            (self.outside, "lie beyond the study's range of", "The answer is an extrapolation."),
-        ]
-        return [
-            Caveat(f"{count:,} of the rows {problem} {listing(names)}. {result}", "positivity")
-            for masks, problem, result in kinds
-            if (count := self._any(masks).sum())
-            for names in [[name for name, mask in masks.items() if mask.any()]]
-        ]
-
-    def _any(self, masks: Mapping[str, Mask]) -> Mask:
-        return np.any([np.zeros(len(self.block), bool), *masks.values()], axis=0)  # type: ignore[no-any-return]
+        found = []
+        if count := self.is_unusable.sum():
+            names = listing(name for name, rows in self._unusable.items() if rows.any())
+            problem = f"have a blank, or a level that the study lacks, in {names}"
+            found.append(f"{count:,} of the rows {problem}. {fate}")
+        if count := self.is_outside.sum():
+            names = listing(name for name, rows in self._outside.items() if rows.any())
+            problem = f"lie beyond the study's range of {names}"
+            found.append(f"{count:,} of the rows {problem}. The answer is an extrapolation.")
+        return [Caveat(text, "positivity") for text in found]
 
 
-@dataclass(frozen=True, eq=False)
 class Region:
     """Where the study has rows of each arm, without the rows.
 
@@ -151,30 +127,27 @@ class Region:
     almost no chance.
     """
 
-    numbers: Basis
-    precision: Floats
-    reach: float
-    score: tuple[Basis, Floats, Family]
-    shares: Floats
-
-    @staticmethod
-    def of(sample: Sample, score: Fitted | None) -> Region:
+    def __init__(self, sample: Sample, score: Fitted | None) -> None:
         """The region of a sample, given its propensity score if that is on the same covariates."""
         if not isinstance(score, Glm):
             (score,) = Auto().fit(sample.pilot, [treatment_response(sample)])
+        self._score = score.basis, score.coef, score.response.family
+        self._least = least_chance(sample.shares)
         numbers = Basis.of([(n,) for n in sample.informative if n not in sample.levels], sample)
-        root = whitener(sample.sum(lambda block: numbers.design(block).gram(np.ones(len(block)))))
-        precision = root @ root.T
-        reach = sample.gather(lambda block: numbers.design(block).quadratic(precision)).max()
-        model = score.basis, score.coef, score.response.family
-        return Region(numbers, precision, _FARTHER**2 * reach, model, sample.shares)
+        root = whitener(sample.sum(lambda block: numbers.design(block).gram(ones(len(block)))))
+        self._numbers, self._precision = numbers, root @ root.T
+        self._reach = _FARTHER**2 * sample.gather(self._squared_distance).max()
+
+    def _squared_distance(self, block: Block) -> Floats:
+        return self._numbers.design(block).quadratic(self._precision)
 
     def holds(self, block: Block, arm: int) -> Mask:
         """Which rows have counterparts both in the control arm and in this one."""
-        (basis, coef, family), arms, found = self.score, [0, arm], [np.empty(0, bool)]
-        for part in map(Block.afresh, block.split()):
+        basis, coef, family = self._score
+
+        def is_inside(part: Block) -> Mask:
             others = family.predict(basis.design(part).times(coef))
-            chance = np.vstack([1 - others.sum(axis=0), others])[arms]
-            is_near = self.numbers.design(part).quadratic(self.precision) <= self.reach
-            found.append(is_near & (chance >= least_chance(self.shares)[arms, None]).all(axis=0))
-        return np.concatenate(found)
+            is_likely = np.vstack([1 - others.sum(axis=0), others]) >= self._least[:, None]
+            return is_likely[0] & is_likely[arm] & (self._squared_distance(part) <= self._reach)  # type: ignore[no-any-return]
+
+        return by_piece(is_inside, block)

@@ -1,4 +1,4 @@
-"""`cg.heterogeneity`: from an effect to how it varies between rows, and the result."""
+"""`cg.heterogeneity`: how an effect varies between rows, as judged on held-out rows."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
+from causalgraph.data.block import Block, Floats
 from causalgraph.data.roles import level_key
+from causalgraph.data.sample import Sample
 from causalgraph.display import plots
+from causalgraph.display.progress import working
 from causalgraph.display.text import Printable, number, p_is
 from causalgraph.errors import (
     Caveat,
@@ -28,17 +31,32 @@ from causalgraph.estimators.estimate import answer
 from causalgraph.estimators.method import Request
 from causalgraph.estimators.partially_linear import PartiallyLinear
 from causalgraph.identification import Estimand, adjustment_problem
-from causalgraph.inference.intervals import Interval
+from causalgraph.inference.covariance import sandwich
+from causalgraph.inference.estimates import Estimates
+from causalgraph.inference.intervals import Interval, two_sided
+from causalgraph.models.basis import NUMBER, Basis, Design, whitener
+from causalgraph.parallel import in_parallel
 from causalgraph.targeting.columns import Column, NewRows, Region, columns_of
-from causalgraph.targeting.evaluation import HeldOut, best_linear_projection, profiles, table
-from causalgraph.targeting.learner import EffectModel, Learner
+from causalgraph.targeting.learner import (
+    FOLDS,
+    LEAST_UNITS,
+    Contrast,
+    EffectModel,
+    Learner,
+    folds,
+    interval,
+    mean,
+    members,
+    scored_rows,
+)
 from causalgraph.targeting.policy import TRAINING_FOLDS, Evidence, Policy
-from causalgraph.targeting.scores import LEAST_UNITS, scored_rows
 from causalgraph.values import Result, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_GROUPS = 5
+_MOST_BINS = 30
 _MOST_PRINTED_TERMS = 10
 
 
@@ -86,9 +104,9 @@ class Heterogeneity(Printable, Result):
         if (arm := 1 if treated is None else known.get(level_key(treated))) is None:
             levels = listing(repr(self._arms[each]) for each in self._models)
             raise MethodError(f"treated={treated!r} has no effects by row. These have: {levels}.")
-        model, rows = self._models[arm], NewRows.read(frame, self._columns)
+        model, rows = self._models[arm], NewRows(frame, self._columns)
         value, se, df = model.estimates(rows.block)
-        found = table(value, se, df, self.level)
+        found = _table(value, se, df, self.level)
         found.loc[rows.is_unusable] = np.nan
         is_plain = ~(rows.is_unusable | rows.is_outside)
         supported = is_plain & self._region.holds(rows.block, arm)
@@ -142,7 +160,7 @@ class Heterogeneity(Printable, Result):
         terms = self.coefficients
         strength = (terms["value"] / terms["se"]).abs().fillna(0).to_numpy()[1:]
         strongest = np.sort(np.argsort(-strength, kind="stable")[:_MOST_PRINTED_TERMS]) + 1
-        cut = f" (the {len(strongest)} clearest terms)" * (len(strongest) < len(strength))
+        cut = f" (the {len(strongest)} clearest terms)" if len(strongest) < len(strength) else ""
         low, high = map(number, self.qini.ci)
         return [
             self.sentence(),
@@ -199,8 +217,16 @@ def heterogeneity(
     """
     require_choice("better", better, ("higher", "lower"))
     require_whole("seed", seed, 0)
-    estimand = _estimand_of(effect)
-    names, notes = _modifiers(estimand, on, effect.request)
+    names, notes = _modifiers(_estimand_of(effect), on, effect.request)
+    with working("Estimating effects by row"):
+        found = _estimated(effect, names, notes, better, seed)
+    warn_of(found.caveats)
+    return found
+
+
+def _estimated(
+    effect: Effect, names: tuple[str, ...], notes: list[str], better: str, seed: int
+) -> Heterogeneity:
     widened = _adjusted_for(effect, names)
     fit, level, sign = widened.fit, effect.level, 1 if better == "higher" else -1
     assert isinstance(fit, ArmFit)
@@ -210,7 +236,7 @@ def heterogeneity(
 
     learner = Learner(sample)
     models = {each.arm: learner.fit(each.response, seed) for each in contrasts}
-    held_out = [HeldOut.of(learner, each, sign) for each in contrasts]
+    held_out = [_HeldOut(learner, each, sign) for each in contrasts]
     p_values = [each.p_value() for each in held_out]
     qini, curve = held_out[0].qini(level)
     columns = columns_of(sample, widened.request)
@@ -222,15 +248,15 @@ def heterogeneity(
     if rare := [arm for code, arm in enumerate(sample.arms) if code and code not in models]:
         notes.append(f"No policy gives {listing(rare)}, with fewer than {LEAST_UNITS} rows.")
     is_same = set(names) == set(fit.sample.covariates)
-    found = Heterogeneity(
+    return Heterogeneity(
         on=names,
         p_value=p_values[0],
-        coefficients=best_linear_projection(sample, contrasts[0], level),
+        coefficients=_best_linear_projection(sample, contrasts[0], level),
         groups=held_out[0].groups(level),
         qini=qini,
         qini_curve=curve,
-        profiles=profiles(sample, models[1], level),
-        outcome=sample.label(estimand.outcome),
+        profiles=_profiles(sample, models[1], level),
+        outcome=sample.label(sample.outcome),
         comparison=effect.comparison,
         population=_population(effect, fit, sample.n),
         better=better,
@@ -241,11 +267,9 @@ def heterogeneity(
         _arms=sample.arms,
         _models=models,
         _columns=columns,
-        _region=Region.of(sample, score if is_same else None),
+        _region=Region(sample, score if is_same else None),
         _evidence=Evidence(sample, columns, trained, sign, level, varies),
     )
-    warn_of(found.caveats)
-    return found
 
 
 def _estimand_of(effect: Effect) -> Estimand:
@@ -302,7 +326,7 @@ def _modifiers(estimand: Estimand, on: Any, request: Request) -> tuple[tuple[str
         )
     unknown = [name for name in names if name not in graph.nodes]
     note = f"The graph lacks {listing(unknown)}, so it cannot vouch that {treatment} came later."
-    return names, [note] * bool(unknown)
+    return names, [note] if unknown else []
 
 
 def _adjusted_for(effect: Effect, names: Sequence[str]) -> Effect:
@@ -332,3 +356,152 @@ def _population(effect: Effect, fit: ArmFit, count: int) -> str:
     if count == effect.n and fit.task.target.name == effect.target:
         return effect.population
     return fit.task.target.in_words(fit.eligible or fit.sample, is_narrowed=True)
+
+
+class _HeldOut:
+    """The rows after the first fold, each with the benefit that the folds before it predict.
+
+    In ordinary cross-validation every pair of folds meets twice, once in each role, which under an
+    even effect makes standard errors too small (Wager 2024). `sign` is -1 if lower is better.
+    """
+
+    def __init__(self, learner: Learner, contrast: Contrast, sign: int) -> None:
+        sample, whole = learner.sample, learner.sample.whole("")
+        fold, self.contrast, self.sign = folds(whole), contrast, sign
+
+        def draft(count: int) -> EffectModel:
+            return learner.draft(sample.with_rows(whole.take(fold < count)), contrast.response)
+
+        self.drafts = [draft(count) for count in range(1, FOLDS)]
+        self.block = block = whole.take(fold > 0)
+        self.rows, fold, weight = sample.with_rows(block), fold[fold > 0], members(block)
+        self._effects = np.empty(len(block))
+        self._folds = [np.flatnonzero(fold == each) for each in range(1, FOLDS)]
+        self._percentiles = np.empty(len(block))  # of benefit, in the fold; ties fall at random
+        for at, model in zip(self._folds, self.drafts, strict=True):
+            self._effects[at] = values = model.values(block.take(at))
+            ranked = at[np.argsort(np.float32(sign * (values - values[0])), kind="stable")]
+            own = weight[ranked]
+            self._percentiles[ranked] = (own.cumsum() - own / 2) / (own.sum() + 1e-300)
+
+    def p_value(self) -> float:
+        """The one-sided test that effects rise with their predictions.
+
+        It is the calibration test of Chernozhukov, Demirer, Duflo and Fernández-Val (2018).
+        """
+        block, response = self.block, self.contrast.response
+        y, weight = response.values(block), response.weight_in_fit(block) + 1e-300
+        terms, rounding = np.zeros(len(block)), 1e-14 * self.rows.outcome_variance
+        for at in self._folds:
+            x, left = (v[at] - np.average(v[at], weights=weight[at]) for v in (self._effects, y))
+            if (variance := np.average(x**2, weights=weight[at])) > rounding:
+                terms[at] = weight[at] * x * left / np.sqrt(variance)
+        influence = terms - block.w * terms.sum() / block.w.sum()
+        found = interval(self.rows, terms.sum(), influence, 0.95)
+        if not found.se:
+            return 1.0
+        tail = two_sided(found.value / found.se, found.df) / 2
+        return tail if found.value > 0 else 1 - tail
+
+    def groups(self, level: float) -> pd.DataFrame:
+        """The mean effect in each fifth of the rows, from the least to the most benefit."""
+        score, weight = self.contrast.score(self.block), members(self.block)
+        group = np.minimum((self._percentiles * _GROUPS).astype(int), _GROUPS - 1)
+        chosen = (group == each for each in range(_GROUPS))
+        found = [mean(self.rows, score * rows, weight * rows, level) for rows in chosen]
+        return pd.DataFrame(
+            [(each.value, each.se, *each.ci) for each in found],
+            pd.RangeIndex(1, _GROUPS + 1, name="group"),
+            ["value", "se", "low", "high"],
+        )
+
+    def qini(self, level: float) -> tuple[Interval, pd.DataFrame]:
+        """The area between the Qini curve and random targeting, and both curves.
+
+        It is the rank-weighted average treatment effect of Yadlowsky and others (2025).
+        """
+        block, place = self.block, self._percentiles
+        weight = members(block) / members(block).sum()
+        gain = self.sign * self.contrast.score(block) / members(block).sum()
+        order, excess = np.argsort(-place, kind="stable"), gain - weight * gain.sum()
+        area, height = float((place - 0.5) @ excess), np.empty(len(block))
+        height[order] = excess[order].cumsum()
+        # A row also moves the others' ranks, by the height of the curve where it stands.
+        influence = (place - 0.5) * excess + weight * (height - 2 * area)
+        shares = pd.Index(np.linspace(0, 1, 101), name="share")
+        treated, gained = (np.append(0, each[order].cumsum()) for each in (weight, gain))
+        curves = {"targeted": np.interp(shares, treated, gained), "random": shares * gain.sum()}
+        return interval(self.rows, area, influence, level), pd.DataFrame(curves, shares)
+
+
+def _best_linear_projection(sample: Sample, contrast: Contrast, level: float) -> pd.DataFrame:
+    """The regression of the AIPW scores on the covariates (Semenova and Chernozhukov 2021).
+
+    Each category's first level is the reference, and a term that others determine is NaN.
+    """
+    features = [
+        ((name, code),)
+        for name in sample.informative
+        for code in (range(1, len(sample.levels[name])) if name in sample.levels else [NUMBER])
+    ]
+    basis = replace(Basis.of([], sample), features=tuple(features))
+
+    def moments(block: Block) -> tuple[Floats, Floats]:
+        design = basis.design(block)
+        return design.gram(members(block)), design.sums(contrast.score(block)[None])[0]
+
+    gram, sums = sample.sum(moments)
+    inverse = (root := whitener(gram)) @ root.T
+    coef, uncentre = inverse @ sums, np.eye(len(gram))
+    uncentre[0, 1:] = [-sample.centres[n] if code == NUMBER else 0 for ((n, code),) in features]
+
+    def influence(block: Block) -> Floats:
+        design, weight = basis.design(block), members(block)
+        residual = contrast.score(block) - weight * design.times(coef[None])[0]
+        leverage = np.minimum(weight * design.quadratic(inverse), 0.8)
+        return design.times(uncentre @ inverse) * residual / np.sqrt(1 - leverage)  # type: ignore[no-any-return]
+
+    found = sandwich(Estimates(coef, sample, influence))
+    result = _table(uncentre @ coef, found.se, found.df, level)
+    result.loc[np.diag(inverse @ gram) < 1 - 1e-6] = np.nan
+    return result.set_axis(pd.Index([name for name, _ in basis.layout(sample)], name="term"))
+
+
+def _profiles(sample: Sample, model: EffectModel, level: float) -> dict[str, pd.DataFrame]:
+    """For each covariate, the mean predicted effect by its commonest levels or in its deciles."""
+    block = sample.pilot.whole("")
+    block = block.take(members(block) > 0)
+    design, weight = model.basis.design(block), members(block)
+
+    def profile(name: str) -> pd.DataFrame:
+        values = block.columns[name]
+        if name in sample.levels:
+            codes = values
+        elif len(distinct := np.unique(values)) > 10:
+            codes = np.searchsorted(np.quantile(values, np.arange(1, 10) / 10), values)
+        else:
+            codes = np.searchsorted(distinct, values)
+        counts = np.bincount(codes)
+        shown = np.sort(np.argsort(-counts, kind="stable")[: min(_MOST_BINS, (counts > 0).sum())])
+        weights = (codes == shown[:, None]) * weight
+        weights /= weights.sum(axis=1, keepdims=True)
+        if name in sample.levels:
+            index = pd.Index([sample.levels[name][code] for code in shown])
+        else:
+            index = pd.Index(weights @ values)
+            index = pd.to_datetime(index, unit="s") if name in sample.dates else index
+        value, se, df = model.pooled(Design(design.sums(weights).T))
+        return _table(value, se, df, level).set_axis(index.rename(sample.label(name)))
+
+    names = sample.covariates
+    return dict(zip(names, in_parallel(profile, names, len(block)), strict=True))
+
+
+def _table(values: Floats, errors: Floats, df: Floats, level: float) -> pd.DataFrame:
+    """Estimates with their Wald intervals."""
+    from scipy.special import stdtrit
+
+    reach = errors * stdtrit(df, (1 + level) / 2)
+    return pd.DataFrame(
+        {"value": values, "se": errors, "low": values - reach, "high": values + reach}
+    )

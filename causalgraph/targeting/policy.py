@@ -21,9 +21,7 @@ from causalgraph.display.text import Printable, number
 from causalgraph.errors import MethodError, listing, require_whole, warn_of
 from causalgraph.inference.intervals import Interval
 from causalgraph.targeting.columns import Column, NewRows
-from causalgraph.targeting.evaluation import mean
-from causalgraph.targeting.learner import EffectModel
-from causalgraph.targeting.scores import FOLDS, Contrast, folds, members
+from causalgraph.targeting.learner import FOLDS, Contrast, EffectModel, folds, mean, members
 from causalgraph.values import Result, plain
 
 TRAINING_FOLDS = FOLDS // 2
@@ -31,6 +29,7 @@ _MOST_DEPTH, _MOST_ROWS, _MOST_SPLITS = 4, 20_000, 600
 # A leaf holds this share of the rows, and adds this share of all that targeting could gain.
 _LEAST_SHARE = 0.01
 _LEAST_GAIN = 1 / 3  # of a leaf, in standard errors of the mean effect; less is the model's noise
+_PIECE_ROWS = 2000
 _DAY = 86_400
 
 
@@ -132,7 +131,7 @@ class Policy(Printable, Result):
 
     def assign(self, frame: object) -> pd.Series[Any]:
         """The level that the rules give each row. One that they cannot read gets the control."""
-        rows = NewRows.read(frame, self.columns)
+        rows = NewRows(frame, self.columns)
         arm = _assigned(self.leaves, rows.block)
         if len(self.leaves) > 1:
             warn_of(rows.caveats(f"They are given {self.treatment} = {self.arms[0]}."))
@@ -145,7 +144,8 @@ class Policy(Printable, Result):
             return f"{number(gain.value)} ({100 * self.level:g}% CI {low} to {high})"
 
         costs = listing(
-            f"{cost:g}" + f" for {arm}" * (len(self.costs) > 1) for arm, cost in self.costs.items()
+            f"{cost:g} for {arm}" if len(self.costs) > 1 else f"{cost:g}"
+            for arm, cost in self.costs.items()
         )
         treated = 1 - self.shares[self.arms[0]]
         return [
@@ -277,23 +277,24 @@ class _Search:
     ) -> None:
         self.splits, self.rewards = splits, rewards
         answers = [each.holds(block) for each in splits]
-        self.answers = np.array(answers, float).reshape(len(splits), len(block))
+        self.answers = np.array(answers, bool).reshape(len(splits), len(block))
         self.least_rows = max(_LEAST_SHARE * len(block), 5)
         possible = rewards.max(axis=0).sum() - rewards.sum(axis=1).max()
         self.price = max(price, _LEAST_SHARE * possible, 1e-9 * np.abs(rewards).sum())  # of a leaf
 
     def grow(self, rows: Mask, depth: int) -> list[Leaf]:
         """The leaves for some rows, with arms as places among the rewards."""
-        answers, rewards = self.answers[:, rows], self.rewards[:, rows]
+        answers, rewards = self.answers.compress(rows, axis=1), self.rewards[:, rows]
         values = np.vstack([np.ones(rewards.shape[1]), rewards])  # the count, then each arm's
-        whole, yes = values.sum(axis=1), values @ answers.T
+        whole = values.sum(axis=1)
         leaf = [Leaf((), int(whole[1:].argmax()))]
         if not (depth and self.splits):
             return leaf
+        yes = np.einsum("ar,qr->aq", values, answers)
         no = whole[:, None] - yes
         left, right = self._worth(yes), self._worth(no)
         if depth > 1:
-            both = np.array([(answers * each) @ answers.T for each in values])
+            both = np.array([_pair_sums(answers, each) for each in values])
             left = np.maximum(left, self._best_split(yes, both))
             right = np.maximum(right, self._best_split(no, yes[:, None] - both))
         worth = left + right - self.price
@@ -314,3 +315,14 @@ class _Search:
         """For each node, the most that one more question makes of it."""
         worth = self._worth(with_yes) + self._worth(sums[..., None] - with_yes)
         return worth.max(axis=1) - self.price  # type: ignore[no-any-return]
+
+
+def _pair_sums(answers: Mask, values: Floats) -> Floats:
+    """For each pair of questions, the sum of the values of the rows that say yes to both."""
+    sums = np.zeros((len(answers), len(answers)))
+    for sign in (1, -1):  # with roots, each product is symmetric, which halves the work
+        rows = np.flatnonzero(sign * values > 0)
+        for piece in np.array_split(rows, 1 + len(rows) // _PIECE_ROWS):
+            rooted = answers.take(piece, axis=1) * np.sqrt(sign * values[piece])
+            sums += sign * np.dot(rooted, rooted.T)
+    return sums

@@ -11,7 +11,7 @@ from scipy.special import expit
 from sklearn.linear_model import LinearRegression
 
 import causalgraph as cg
-from causalgraph.targeting.scores import folds, scored_rows
+from causalgraph.targeting.learner import folds, scored_rows
 from tests.simulations.targeting import ESTIMAND, study
 
 
