@@ -22,7 +22,7 @@ import pandas as pd
 
 from causalgraph.data.block import Array, Block, Floats, Ints, Mask, total
 from causalgraph.data.sample import Sample
-from causalgraph.display.progress import progress
+from causalgraph.display.progress import working
 from causalgraph.models.basis import MOST_FEATURES, NUMBER, Basis
 from causalgraph.models.factors import (
     LEAST_ROWS,
@@ -110,10 +110,11 @@ def search(
     def terms_for(response: Response) -> Selection:
         return _Search(rows, base, response, candidates).run()
 
-    for found in in_parallel(terms_for, one_against_rest(responses), rows.n):
-        chosen.products |= found.products
-        chosen.categories |= found.categories
-        chosen.fits += found.fits
+    with working("Choosing terms"):
+        for found in in_parallel(terms_for, one_against_rest(responses), rows.n):
+            chosen.products |= found.products
+            chosen.categories |= found.categories
+            chosen.fits += found.fits
     is_whole = rows is sample and len(chosen.fits) == len(responses)
     return chosen if is_whole else replace(chosen, fits=[])
 
@@ -188,7 +189,7 @@ class _Search:
         room = int(min(_MOST_TERMS, events / 3 - fit.rank))
         least = max(10, events / 2000)  # that a round must gain for another to follow
         numbers = [each for each in self.variables if Shape.SCORE in each.shapes]
-        for turn in progress(range(_MOST_ROUNDS), f"Choosing terms for {self.response.name}"):
+        for turn in range(_MOST_ROUNDS):
             if (residuals := _Residuals(fit, self.sample, self._clusters)).is_exact:
                 break
             strengths = self._prune(residuals)

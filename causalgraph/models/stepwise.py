@@ -12,7 +12,7 @@ import numpy as np
 
 from causalgraph.data.block import Block, Floats, Largest
 from causalgraph.data.sample import Sample
-from causalgraph.display.progress import progress
+from causalgraph.display.progress import working
 from causalgraph.errors import MethodError
 from causalgraph.models.basis import Basis, Term, as_names, features_of, read_terms
 from causalgraph.models.fitted import Logistic, Response, Rows
@@ -52,14 +52,14 @@ class Stepwise(Model):
         return replace(self, basic=(*self.basic, column))
 
     def draft(self, sample: Sample, responses: Sequence[Response], focus: Rows | None) -> list[Glm]:
-        fits = fit_glms(
-            sample, Basis.of(read_terms(self.basic, sample.covariates), sample), responses
-        )
-        fits = _grow(sample, fits, read_terms(None, sample.informative), self.linear)
-        basis = fits[0].basis
-        mains = (term[0] for term in basis.terms if len(term) == 1)
-        columns = sorted(name for name in mains if len(sample.levels.get(name, ())) <= _MOST_LEVELS)
-        return _grow(sample, fits, list(combinations_with_replacement(columns, 2)), self.quadratic)
+        basic = Basis.of(read_terms(self.basic, sample.covariates), sample)
+        with working("Choosing terms"):
+            fits = fit_glms(sample, basic, responses)
+            fits = _grow(sample, fits, read_terms(None, sample.informative), self.linear)
+            mains = (term[0] for term in fits[0].basis.terms if len(term) == 1)
+            columns = sorted(n for n in mains if len(sample.levels.get(n, ())) <= _MOST_LEVELS)
+            products = list(combinations_with_replacement(columns, 2))
+            return _grow(sample, fits, products, self.quadratic)
 
 
 def _grow(sample: Sample, fits: list[Glm], terms: Sequence[Term], threshold: float) -> list[Glm]:
@@ -77,25 +77,26 @@ def _grow(sample: Sample, fits: list[Glm], terms: Sequence[Term], threshold: flo
     features = [features_of(term, sample)[0] for term in dict.fromkeys([*numbers, *singles])]
     extra = Basis((), tuple(features), fits[0].basis.centres)
     is_logit = len(fits) == 1 and type(fits[0].response.family) is Logistic
-    for _ in progress(range(len(candidates)), "Choosing terms"):
+    while candidates:
         known = _ceilings(sample, fits[0], extra) if is_logit and numbers else ()
         by_term = dict(zip(numbers, known, strict=False))
         ceilings = np.array([by_term.get(term, np.inf) for term in candidates])
-        best, winner, grown = threshold - 1e-9, None, fits
+        best, winner, grown, spent = threshold - 1e-9, None, fits, set()
         for at in np.argsort(-ceilings, kind="stable"):
             if ceilings[at] <= best:
                 break
             trial = _with_term(sample, fits, candidates[at])
             gain = sum(old.deviance - new.deviance for old, new in zip(fits, trial, strict=True))
-            is_new = any(new.rank > old.rank for old, new in zip(fits, trial, strict=True))
             # Of candidates that tie, the first in order wins, whatever the rounding.
             margin = 0 if winner is None else 1e-6 if at > winner else -1e-6
-            if is_new and gain > best + margin:
+            if all(new.rank <= old.rank for old, new in zip(fits, trial, strict=True)):
+                spent.add(int(at))  # it is redundant, and will stay so
+            elif gain > best + margin:
                 best, winner, grown = gain, int(at), trial
         if winner is None:
             break
         fits = grown
-        del candidates[winner]
+        candidates = [term for at, term in enumerate(candidates) if at not in {winner, *spent}]
     return fits
 
 
