@@ -1,4 +1,7 @@
-"""The causal graph: reading, writing, drawing and d-separation. It knows nothing of data."""
+"""The causal graph: reading, writing, drawing and d-separation. It knows nothing of data.
+
+The grammar and the drawing are imported when they are first used, as they are slow to load.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from causalgraph.errors import GraphError, listing, suggestion
-from causalgraph.graph import dot, formats
+from causalgraph.graph import formats
 from causalgraph.graph.dag import UNNAMED, Dag, Independence, independencies, open_path
 from causalgraph.graph.formats import MAX_TEXT, Declaration, check_limit
 
@@ -62,12 +65,10 @@ class Graph:
         declared = _declare(source)
         if not declared.nodes:
             raise GraphError("The graph is empty. Declare its edges, as in 'age -> weight'.")
-        nodes, edges, bidirected = (
-            tuple(sorted(part)) for part in (declared.nodes, declared.edges, declared.bidirected)
-        )
-        vars(self).update(nodes=nodes, edges=edges, bidirected=bidirected)
-        vars(self).update(dag=Dag.from_edges(nodes, edges, bidirected))  # type: ignore[arg-type]
-        self.dag.order()
+        for part in ("nodes", "edges", "bidirected"):
+            vars(self)[part] = tuple(sorted(getattr(declared, part)))
+        vars(self).update(dag=Dag.from_edges(self.nodes, self.edges, self.bidirected))
+        self.dag.order()  # refuses a cycle
         declared.marks["latent"] |= self.select(latent)
         declared.marks["selected"] |= self.select(selected)
         vars(self).update(
@@ -158,11 +159,15 @@ class Graph:
 
     def to_dot(self) -> str:
         """The graph as DOT text."""
-        return dot.to_dot(self._declaration())
+        from causalgraph.graph.dot import to_dot
+
+        return to_dot(self._declaration())
 
     def to_dagitty(self) -> str:
         """The graph as dagitty text."""
-        return dot.to_dagitty(self._declaration())
+        from causalgraph.graph.dot import to_dagitty
+
+        return to_dagitty(self._declaration())
 
     def to_networkx(self) -> nx.DiGraph[str]:
         """The graph as a new DiGraph, with a latent parent in place of each `a <-> b`."""
@@ -269,12 +274,14 @@ def _from_file(path: Path, encoding: str | None) -> Declaration:
 
 
 def _from_text(text: str, suffix: str = "") -> Declaration:
+    from causalgraph.graph.dot import from_dot
+
     check_limit(len(text), MAX_TEXT, "characters of text")
     if suffix == ".gml" or _GML.match(text):
         return formats.from_markup(text, "GML")
     if suffix == ".graphml" or _GRAPHML.match(text):
         return formats.from_markup(text, "GraphML")
-    return formats.from_old_dagitty(text) or dot.from_dot(text)
+    return formats.from_old_dagitty(text) or from_dot(text)
 
 
 def _is_instance(source: object, module: str, name: str) -> bool:

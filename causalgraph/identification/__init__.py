@@ -92,6 +92,8 @@ def identify(
             return find(each)
         except NotIdentifiable as refusal:
             reasons.append(str(refusal))
+    if not is_plan and strategy in (None, "backdoor"):
+        reasons.insert(1, backdoor.advice())  # takes searches, so not until all have failed
     if not is_plan and (selected := listing(sorted(backdoor.selected))):
         reasons.insert(0, f"The rows were selected on {selected}, which holds it fixed.")
         if not backdoor.selected.isdisjoint(backdoor.affected):

@@ -6,7 +6,9 @@ effect is then about the selected units.
 """
 
 from collections.abc import Iterator, Set
+from copy import copy
 from itertools import islice
+from typing import Self
 
 from causalgraph.errors import listing
 from causalgraph.graph import Graph
@@ -153,6 +155,12 @@ class Backdoor(Criterion):
         affected = given & self.affected
         return f"{min(affected)} is an effect of the treatment." if affected else None
 
+    def advice(self) -> str:
+        """A set that would be valid, or else what stands in the way of all."""
+        if (valid := self.minimal()) is None:
+            return self.obstacle()
+        return f"Adjusting for {listing(sorted(valid)) or 'nothing'} would be valid."
+
     def obstacle(self) -> str:
         """Where no set is valid: a path that stays open, and what measuring would close it."""
         if self.biasing:
@@ -255,17 +263,26 @@ class Projection:
 
     def __init__(self, graph: Graph, treatments: Set[str], outcome: str, kept: Set[str]) -> None:
         dag, self.outcome = graph.dag, outcome
-        self.upstream = upstream = dag.ancestors([outcome])
+        upstream = dag.ancestors([outcome])
         sampled = sorted(dag.ancestors(graph.marks["selected"]) & upstream)
         self.dag = Dag(
             {**dag.parents, _SELECTION: [], **{n: [*dag.parents[n], _SELECTION] for n in sampled}},
             {**dag.children, _SELECTION: sampled},
         )
-        self.order = [node for node in dag.order() if node in upstream and node in kept]
-        self.confounding = self.dag.cut(upstream & kept)  # only hidden nodes cause anything here
-        self.hidden = (upstream - kept) | {_SELECTION}
-        self.treatments = treatments & upstream
-        self.relevant = self._ancestors({outcome}, set(self.order) - treatments)
+        self.upstream, self.treatments = upstream, treatments & upstream
+        self._keep([node for node in dag.order() if node in upstream and node in kept])
+
+    def without(self, node: str) -> Self:
+        """The projection with one more node hidden."""
+        other = copy(self)
+        other._keep([each for each in self.order if each != node])
+        return other
+
+    def _keep(self, order: list[str]) -> None:
+        self.order, self.hidden = order, self.upstream.difference(order) | {_SELECTION}
+        self.relevant = self._ancestors({self.outcome}, set(order) - self.treatments)
+        arrows = [(a, b) for a in self.hidden for b in self.dag.children[a] if b in self.upstream]
+        self.confounding = Dag.from_edges(self.upstream | self.hidden, arrows)
 
     def descents(self, among: Set[str]) -> Iterator[tuple[set[str], list[set[str]]]]:
         """Each district that the effect needs `among` some whole districts, and the way to it.
@@ -290,7 +307,7 @@ class Projection:
         for goal, (*_, members) in self.descents(self._district(self.treatments, set(self.order))):
             if members != goal:
                 treatment = min(members & self.treatments)
-                siblings = reachable(self.confounding, [treatment], (), (), self.upstream)
+                siblings = reachable(self.confounding, [treatment], (), ())
                 sibling = min(siblings & members - {treatment})
                 return (
                     f"{verdict}: {listing(sorted(members))} form a hedge. {causes} join them all, "
@@ -305,7 +322,7 @@ class Projection:
 
     def _district(self, nodes: Set[str], within: Set[str]) -> set[str]:
         """The nodes and all that hidden causes join to them `within` a set."""
-        return reachable(self.confounding, nodes, (), within, self.upstream) & within
+        return reachable(self.confounding, nodes, (), within) & within
 
 
 def hedge(graph: Graph, treatments: Set[str], outcome: str) -> str | None:

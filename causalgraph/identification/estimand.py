@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Strategy = Literal["backdoor", "frontdoor", "instrument", "general"]
 Given = Set[str] | None  # the covariates, if the user listed them
 
+_NO_SET = "No adjustment set is valid."
 _NODES = "adjustment", "mediators", "instruments"
 
 
@@ -51,20 +52,18 @@ class Estimand(Question):
     @classmethod
     def find(cls, backdoor: Backdoor, given: Given, minimal: bool) -> Self:
         """The estimand by this class's strategy, or `NotIdentifiable` with the reason."""
-        problem = None if given is None else backdoor.problem(given)
         if given is None:
             given = backdoor.minimal() if minimal else backdoor.optimal()
-        if given is not None and not problem:
-            return cls(*backdoor.question, "backdoor", tuple(sorted(given)))
-        if (valid := backdoor.minimal()) is None:
-            advice = f"No adjustment set is valid. {backdoor.obstacle()}"
-        else:
-            advice = f"Adjusting for {listing(sorted(valid)) or 'nothing'} would be valid."
-        raise NotIdentifiable(f"{problem} {advice}" if problem else advice)
+        elif problem := backdoor.problem(given):
+            is_possible = backdoor.minimal() is not None
+            raise NotIdentifiable(problem if is_possible else f"{problem} {_NO_SET}")
+        if given is None:
+            raise NotIdentifiable(_NO_SET)
+        return cls(*backdoor.question, "backdoor", tuple(sorted(given)))
 
     def problem(self, extra: Set[str] = frozenset()) -> str | None:
         """Why the formula fails with `extra` nodes held fixed from the start; None if it holds."""
-        return self._backdoor().problem(self._with(extra))
+        return self._backdoor().problem(self._held(extra))
 
     def in_graph(self, graph: Graph) -> Self:
         """The same formula in another graph, where it may have a `problem`."""
@@ -160,8 +159,8 @@ class Estimand(Question):
     def _backdoor(self) -> Backdoor:
         return Backdoor(self.graph, self.treatment, self.outcome)
 
-    def _with(self, extra: Set[str]) -> set[str]:
-        """The nodes that are held fixed. A check may have adjusted for columns that are none."""
+    def _held(self, extra: Set[str]) -> set[str]:
+        """The nodes that are held fixed. Columns that are not in the graph are passed over."""
         return {*extra, *self.adjustment}.intersection(self.graph.nodes)
 
     def _not_baseline(self, nodes: Set[str]) -> str | None:
@@ -202,8 +201,8 @@ class Estimand(Question):
         return super()._repr_html_() + (self.to_svg() if self.graph.drawable else "")
 
 
-class _Detour(Estimand):
-    """An estimand that goes round an open back door, by way of mediators or instruments.
+class _Confounded(Estimand):
+    """An estimand that allows hidden confounding, by using mediators or instruments.
 
     Neither its covariates nor the selection may be effects of the treatment.
     """
@@ -221,7 +220,7 @@ class _Detour(Estimand):
             return found
         # A selected cause of the outcome may still vary, as age does among the over-fifties.
         causes = backdoor.selected & backdoor.allowed & backdoor.dag.ancestors(backdoor.effects)
-        return replace(found, adjustment=tuple(sorted(found._with(causes))))
+        return replace(found, adjustment=tuple(sorted(found._held(causes))))
 
     @classmethod
     @abstractmethod
@@ -229,12 +228,9 @@ class _Detour(Estimand):
         """The estimand, with minimal covariates unless they are `given`; None if there is none."""
 
     def problem(self, extra: Set[str] = frozenset()) -> str | None:
-        backdoor, given = self._backdoor(), self._with(extra)
-        if problem := (
-            backdoor.unusable(given.union(self.instruments))
-            or selected_late(backdoor.selected, backdoor.affected)
-            or self._own_problem(backdoor, extra)
-        ):
+        backdoor, given = self._backdoor(), self._held(extra)
+        selection = selected_late(backdoor.selected, backdoor.affected)
+        if problem := backdoor.unusable(given.union(self.instruments)) or selection:
             return problem
         criterion = self._criterion(backdoor, {*self.mediators, *self.instruments})
         path = criterion.open_path(given)
@@ -244,10 +240,6 @@ class _Detour(Estimand):
     @abstractmethod
     def _criterion(backdoor: Backdoor, nodes: Set[str]) -> Criterion:
         """The d-separation that these mediators or instruments must meet."""
-
-    @abstractmethod
-    def _own_problem(self, backdoor: Backdoor, extra: Set[str]) -> str | None:
-        """How the strategy's other conditions fail, if they do."""
 
     def _opening(self, words: str) -> list[str]:
         backdoor, why = self._backdoor(), "A backdoor adjustment would also identify this effect."
@@ -260,7 +252,7 @@ class _Detour(Estimand):
         return f"{self._effect} is identified {how}{also}."
 
 
-class FrontDoor(_Detour):
+class FrontDoor(_Confounded):
     """An effect that mediators carry in full, while they share no open back door.
 
     Pearl's conditions come to two. The mediators intercept every causal path; and once the arrows
@@ -303,10 +295,10 @@ class FrontDoor(_Detour):
             given = cls._criterion(backdoor, mediators).separator(usable, near_causes=True) or set()
         return cls(*backdoor.question, "frontdoor", tuple(sorted(given)), tuple(sorted(mediators)))
 
-    def _own_problem(self, backdoor: Backdoor, extra: Set[str]) -> str | None:
-        if self.outcome in self.graph.dag.cut(set(self.mediators)).descendants(backdoor.causes):
+    def problem(self, extra: Set[str] = frozenset()) -> str | None:
+        if self.outcome in self.graph.dag.cut(set(self.mediators)).descendants(self.treatments):
             return f"A causal path avoids {listing(self.mediators)}."
-        return None
+        return super().problem(extra)
 
     @property
     def formula(self) -> str:
@@ -339,7 +331,7 @@ class FrontDoor(_Detour):
         return [*self._opening(words), f"The effect is about {whom}."]
 
 
-class Instrumental(_Detour):
+class Instrumental(_Confounded):
     """An effect on compliers, from nodes that reach the outcome only through the treatment.
 
     Given covariates, an instrument is d-connected to the treatment, and d-separated from the
@@ -399,11 +391,14 @@ class Instrumental(_Detour):
                     chosen, held = chosen | {node}, wider
         return held
 
-    def _own_problem(self, backdoor: Backdoor, extra: Set[str]) -> str | None:
-        given, instruments = self._with(extra), set(self.instruments)
-        if used := given & instruments:
+    def problem(self, extra: Set[str] = frozenset()) -> str | None:
+        if used := extra & set(self.instruments):
             return f"{min(used)} is an instrument: held fixed, it cannot move the treatment."
-        if not instruments & d_connected(backdoor.dag, backdoor.causes, given | backdoor.selected):
+        if problem := super().problem(extra):
+            return problem
+        backdoor = self._backdoor()
+        valid = self._valid(backdoor, self._held(extra) | backdoor.selected)
+        if valid.isdisjoint(self.instruments):
             return f"With {listing(sorted(extra))} held fixed, no instrument moves the treatment."
         return None
 

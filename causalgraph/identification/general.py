@@ -43,7 +43,7 @@ class General(Estimand):
         spare = [node for node in reversed(found.order) if node not in ends]
         spare.sort(key=lambda node: node not in graph.marks["selected"])
         for node in spare if len(spare) <= _MOST_PRUNED else ():
-            fewer = Projection(graph, found.treatments, self.outcome, set(found.order) - {node})
+            fewer = found.without(node)
             found = found if fewer.hedge() else fewer
         return found
 

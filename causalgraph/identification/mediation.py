@@ -94,17 +94,17 @@ class Mediation(Estimand):
         return [*paragraphs, *self._on_selection()]
 
     def problem(self, extra: Set[str] = frozenset()) -> str | None:
-        paths = _Paths(self._backdoor(), set(self.mediators))
+        criteria = _Criteria(self._backdoor(), set(self.mediators))
         baseline = extra | set(self.adjustment)
-        if late := paths.late.intersection(self.confounders):
+        if late := criteria.late.intersection(self.confounders):
             return f"{min(late)} is an effect of a mediator."
-        return self._not_baseline(baseline) or paths.problem(baseline, set(self.confounders))
+        return self._not_baseline(baseline) or criteria.problem(baseline, set(self.confounders))
 
     def _roles(self) -> dict[str, tuple[str, ...]]:
         return super()._roles() | {"adjusted": (*self.adjustment, *self.confounders)}
 
 
-class _Paths:
+class _Criteria:
     """The two criteria of mediation: for the treatment's back doors, and for the mediators'."""
 
     def __init__(self, backdoor: Backdoor, mediators: Set[str]) -> None:
@@ -137,7 +137,7 @@ def find_mediation(
 ) -> Mediation:
     """The estimand, with the baseline covariates `given` if they are stated."""
     graph, treatment, outcome = backdoor.question
-    paths, causal = _Paths(backdoor, mediators), backdoor.causal - {outcome}
+    criteria, causal = _Criteria(backdoor, mediators), backdoor.causal - {outcome}
     if not mediators or not mediators <= causal:
         raise GraphError(
             f"through must name nodes on a causal path from {treatment} to {outcome}, and "
@@ -152,21 +152,23 @@ def find_mediation(
             f"{effects} by adjusting for {min(barred)}, which the treatment affects. List only "
             "baseline covariates in adjust: any others that are needed are found from the graph."
         )
-    baseline = paths.baseline if given is None else given
-    confounders = paths.confounders(baseline)
-    if problem := paths.problem(baseline, confounders):
-        wider = (paths.late & graph.dag.ancestors(mediators) & graph.measured) - mediators
-        other = _Paths(backdoor, mediators | wider)
+    baseline = criteria.baseline if given is None else given
+    confounders = criteria.confounders(baseline)
+    if problem := criteria.problem(baseline, confounders):
+        wider = (criteria.late & graph.dag.ancestors(mediators) & graph.measured) - mediators
+        other = _Criteria(backdoor, mediators | wider)
         if not other.problem(other.baseline, other.confounders(other.baseline)):
             ways = [f"adding {listing(sorted(wider))} to through"] if wider else []
             ways += [] if given is None else ["leaving out adjust"]
             problem += f" They are identified after {listing(ways)}."
         raise NotIdentifiable(f"{effects}. {problem}")
     if given is None:
-        needed = paths.first.prognostic(baseline) | paths.second.prognostic(baseline | confounders)
+        needed = criteria.first.prognostic(baseline) | criteria.second.prognostic(
+            baseline | confounders
+        )
         baseline = baseline & needed
     for node in sorted(baseline) if minimal else ():
-        if not paths.problem(baseline - {node}, confounders):
+        if not criteria.problem(baseline - {node}, confounders):
             baseline = baseline - {node}
     held, through, late = (tuple(sorted(each)) for each in (baseline, mediators, confounders))
     return Mediation(*backdoor.question, "mediation", held, through, confounders=late)

@@ -34,7 +34,7 @@ History = tuple[str, tuple[str, ...]]  # a treatment, and what is adjusted for b
 _MOST_REORDERED = 4  # treatments whose every order is tried
 _LAGGED = re.compile(r"(.+?)\s*\[\s*[-\u2212]\s*(\d{1,2})\s*\]")
 
-FOLLOWABLE = "Overlap: a unit that has followed a plan so far has a chance to follow its next step."
+OVERLAP = "Overlap: a unit that has followed a plan so far has a chance to follow its next step."
 RULES_FAIL = "The effect of these rules is not identified, though that of fixed levels is."
 FEEDBACK = (
     "One regression cannot do this where an earlier treatment affects a confounder of a later one: "
@@ -85,7 +85,7 @@ class Sequential(Estimand):
         return (
             "No hidden confounding at any step: among units alike in a treatment's history and in "
             f"the earlier treatments, nothing else influences both it and {self.outcome}.",
-            FOLLOWABLE,
+            OVERLAP,
             NO_INTERFERENCE,
         )
 
@@ -286,7 +286,7 @@ class Longitudinal(Question):
             "No hidden confounding in any period: among units with the same measured past, nothing "
             f"else influences both {self.treatment} and the last {self.outcome}.",
             f"Dropout at random: among such units, leaving says nothing more about {self.outcome}.",
-            FOLLOWABLE,
+            OVERLAP,
             NO_INTERFERENCE,
         )
 
@@ -317,6 +317,7 @@ class Longitudinal(Question):
         if problem := selected_late(selected, self.affected):
             return problem
         seen = {*self.covariates, self.treatment, *([self.outcome] if sees_outcomes else [])}
+        # Of a treatment's own period, only the columns that come before it are known.
         delay = dict.fromkeys(seen, 1) | dict.fromkeys(seen.intersection(self.before), 0)
         end = len(self._lags)
         known = {

@@ -336,7 +336,8 @@ class Equation(Mechanism):
     def _excess(self, values: Floats, parents: Parents, noise: Floats | float) -> Floats:
         """How far the function is above each row's value, with this noise."""
         found = _call(self.function, parents, np.broadcast_to(noise, parents.n))
-        return found.astype(float, copy=False) - values
+        excess: Floats = found.astype(float, copy=False) - values
+        return excess
 
     def _noise_by_search(self, values: Array, parents: Parents, rng: Generator) -> Floats:
         """The noise that gives each value; a draw from its range, where a range of it does."""
