@@ -37,10 +37,10 @@ class Visits:
     def history(self, design: Longitudinal, at: int) -> Sample:
         """The units seen in a period, with all that is known before its treatment."""
         sources = {name: (name, 0) for name in self.baseline}
-        for name, by_period in self.columns.items():
-            known = (period for period in by_period if period < at + (name in design.before))
-            if name not in self.baseline:
-                sources |= {lagged(name, at - period): (name, period) for period in known}
+        for name in (name for name in self.columns if name not in self.baseline):
+            end = at + (name in design.before)
+            known = (period for period in self.columns[name] if period < end)
+            sources |= {lagged(name, at - period): (name, period) for period in known}
         covariates, units, block = tuple(sources), self.units, self.units.whole("A plan")
         sources[design.treatment] = design.treatment, at
         columns = {key: self.columns[name][period] for key, (name, period) in sources.items()}

@@ -24,6 +24,7 @@ from causalgraph.data.block import Array, Floats, Ints
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.positivity import WARN_ABOVE, Support
+from causalgraph.display.progress import progress
 from causalgraph.display.text import number
 from causalgraph.errors import DataError, MethodError, listing, prefixed
 from causalgraph.estimators.effect import Effect, effect_table
@@ -219,7 +220,8 @@ class Distribution:
 
     def averaged(self, outcome: ConditionalMean, a: int, b: int) -> Traced:
         """Each row's predicted outcome under arm a, averaged over these columns under arm b."""
-        return reduce(add, (outcome.at(a, columns) * chance for columns, chance in self.draws[b]))
+        draws = progress(self.draws[b], f"Draws of {listing(self.names)}")
+        return reduce(add, (outcome.at(a, columns) * chance for columns, chance in draws))
 
     @cached_property
     def draws(self) -> list[list[tuple[Columns, Floats | float]]]:
