@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate, combinations, groupby, pairwise, product
 from math import prod
 from typing import NamedTuple
@@ -231,7 +232,7 @@ class Basis:
     def _recipe(self) -> object:
         """Equal for plain bases with the same design, so that two models build it only once."""
         if self.knots or self.learned or self.coders:
-            return self
+            return object()
         settings = (tuple(each.items()) for each in (self.centres, self.wide, self.twins))
         return frozenset([(self.features, self.centres_products, *settings)])  # keeps its hash
 
@@ -331,14 +332,17 @@ class Basis:
         return Design(dense, tuple(zip(self.places, codes, strict=True)))
 
 
-def _parts(feature: Feature) -> Iterator[tuple[Feature, Feature]]:
+@lru_cache(maxsize=MOST_FEATURES)
+def _parts(feature: Feature) -> list[tuple[Feature, Feature]]:
     """Every way to split a feature into factors kept and number factors dropped."""
     options = [(True, False) if code == NUMBER else (True,) for _, code in feature]
-    for keeps in product(*options):
-        yield (
+    return [
+        (
             tuple(factor for factor, keep in zip(feature, keeps, strict=True) if keep),
             tuple(factor for factor, keep in zip(feature, keeps, strict=True) if not keep),
         )
+        for keeps in product(*options)
+    ]
 
 
 @dataclass(frozen=True, eq=False)
