@@ -75,9 +75,13 @@ class _Column:
         return bool(self.blanked and np.isnan(self.numbers[: self.count]).all())
 
     def values(self) -> Any:
-        if self.text:
-            return pd.arrays.ArrowExtensionArray(pa.chunked_array(self.text))
-        return narrowest(self.numbers[: self.count])
+        pa.default_memory_pool().release_unused()  # or numpy could not reuse it
+        if not self.text:
+            return narrowest(self.numbers[: self.count])
+        cells = pa.chunked_array(self.text).unify_dictionaries()
+        narrow = np.min_scalar_type(-len(cells.chunk(0).dictionary) - 1)
+        cells = cells.cast(pa.dictionary(pa.from_numpy_dtype(narrow), pa.string()))
+        return pd.arrays.ArrowExtensionArray(cells.combine_chunks())
 
 
 class _Sheet:
