@@ -317,7 +317,7 @@ class Question:
             f"if {case}, pass {listing(f'{key}={value!r}' for key, value in keywords.items())}"
             for case, keywords in self.answers.items()
         )
-        return f"{self.finding} I{ways[1:]}."
+        return f"{self.finding} {ways[:1].upper()}{ways[1:]}."
 
     @property
     def is_of_amounts(self) -> bool:

@@ -206,7 +206,7 @@ class _Stream(Store):
         text = [name for name in alone if is_text(example[name].values)]
         ruled = [name for name in alone if rules[name].missing or rules[name].fill is not None]
         seen = self._totals({n: alone[n].changes for n in ruled} | dict.fromkeys(text, _Counts.of))
-        seen |= self._totals({n: alone[n].changes for n in text if seen[n].counts is None})
+        seen |= self._totals({n: alone[n].changes for n in text if seen[n].are_too_many})
         return {
             name: each.of_counts(example[name], seen[name])
             if isinstance(seen.get(name), _Counts)
@@ -237,7 +237,8 @@ class _Recoding:
         codes, distinct = distinct_text(stored.values)
         distinct = pa.concat_arrays([distinct, pa.nulls(1, distinct.type)])  # for the code -1
         places = pc.index_in(distinct, self.cells).fill_null(-1).to_numpy()
-        return pd.Series(self.values.take(places[codes], allow_fill=True), stored.values.index)
+        values = self.values.take(places[codes], allow_fill=True)
+        return pd.Series(values, stored.values.index, name=self.name, copy=False)
 
     def changes(self, stored: Stored) -> ColumnInfo:
         """What normalising a partition alone changes."""
@@ -245,7 +246,6 @@ class _Recoding:
 
     def of_counts(self, example: Stored, seen: _Counts) -> tuple[_Recoding, ColumnInfo]:
         """The recoding of a column whose distinct cells are known, and what it changes."""
-        assert seen.counts is not None
         text, counts = seen.counts.index.tolist(), seen.counts.to_numpy()
         kind = pd.CategoricalDtype(text, seen.is_ordered) if seen.is_category else "string"
         if seen.blanks:
@@ -257,9 +257,9 @@ class _Recoding:
 
 @dataclass(frozen=True)
 class _Counts:
-    """How often each distinct cell of a text column occurs; None if they are too many."""
+    """How often each distinct cell of a text column occurs, until they are too many to list."""
 
-    counts: pd.Series[int] | None
+    counts: pd.Series[int]
     blanks: int
     is_category: bool
     is_ordered: bool
@@ -267,20 +267,21 @@ class _Counts:
     @staticmethod
     def of(stored: Stored) -> _Counts:
         (codes, cells), kind = distinct_text(stored.values), stored.values.dtype
-        counts = np.bincount(codes[codes >= 0], minlength=len(cells))
-        return _Counts(
-            pd.Series(counts, cells.to_pandas()) if len(cells) <= _MOST_DISTINCT else None,
-            len(codes) - int(counts.sum()),
-            isinstance(kind, pd.CategoricalDtype) or not len(cells),
-            bool(getattr(kind, "ordered", False)),
-        )
+        counts = np.bincount(np.add(codes, 1, dtype=np.intp), None, len(cells) + 1)
+        is_category = isinstance(kind, pd.CategoricalDtype) or not len(cells)
+        is_ordered = bool(getattr(kind, "ordered", False))
+        found = pd.Series(counts[1:], cells.to_pandas())[: _MOST_DISTINCT + 1]
+        return _Counts(found, counts[0], is_category, is_ordered)
+
+    @property
+    def are_too_many(self) -> bool:
+        return len(self.counts) > _MOST_DISTINCT
 
     def __add__(self, other: _Counts) -> _Counts:
-        counts = None
-        if self.counts is not None and other.counts is not None:
-            counts = pd.concat([self.counts, other.counts]).groupby(level=0, sort=False).sum()
+        if self.are_too_many:
+            return self
         return _Counts(
-            None if counts is None or len(counts) > _MOST_DISTINCT else counts,
+            pd.concat([self.counts, other.counts]).groupby(level=0, sort=False).sum(),
             self.blanks + other.blanks,
             self.is_category and other.is_category,
             self.is_ordered or other.is_ordered,

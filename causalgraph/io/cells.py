@@ -78,11 +78,10 @@ class ColumnInfo:
         """A sentence for each kind of change."""
         notes: list[str] = []
         for how, count in self.changed.items():
-            cells, lead = (
-                (f"{count:,} cells were", ", such as ") if count > 1 else ("1 cell was", ": ")
-            )
+            cells = f"{count:,} cells were" if count > 1 else "1 cell was"
             example = self.examples[how]
-            notes.append(advised(f"In {name}, {cells} {how}", f"{example and lead}{example}."))
+            lead = "" if not example else ", such as " if count > 1 else ": "
+            notes.append(advised(f"In {name}, {cells} {how}", f"{lead}{example}."))
         return notes
 
 
@@ -228,7 +227,7 @@ def _from_text(
 
     def locate(mask: pa.Array) -> str:
         first = pc.index(mask, True).as_py()
-        row = f", row {column.index[int(np.argmax(codes == first))]}" * (weights is None)
+        row = f", row {column.index[int(np.argmax(codes == first))]}" if weights is None else ""
         return f"{given[first].as_py()!r} (column {name!r}{row})"
 
     def record(how: str, mask: pa.Array, values: pa.Array | None = None) -> None:

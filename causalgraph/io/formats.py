@@ -176,10 +176,15 @@ class Parquet:
 def stored_columns(table: pa.Table, start: int) -> dict[str, Stored]:
     """The columns of a Parquet batch that has `start` rows before it."""
     rows = pd.RangeIndex(start + 1, start + len(table) + 1)
-    return {
-        field.name: Stored(from_arrow(cells, rows), is_typed=field.metadata != _FOLDER)
-        for field, cells in zip(table.schema, table.columns, strict=True)
-    }
+
+    def stored(field: pa.Field, cells: pa.ChunkedArray) -> Stored:
+        if cells.type not in (pa.string(), pa.large_string()):
+            return Stored(from_arrow(cells, rows))
+        # Text stays in Arrow, where it is normalised.
+        text = pd.Series(pd.arrays.ArrowExtensionArray(cells), rows, copy=False)
+        return Stored(text, is_typed=field.metadata != _FOLDER)
+
+    return dict(zip(table.column_names, map(stored, table.schema, table.columns), strict=True))
 
 
 def row_count(part: Path) -> int:

@@ -52,7 +52,8 @@ class _Column:
         """A block's plain numbers and its spellings of missing, or else its text. Thread-safe."""
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
         if self.parse and not self.text:
-            if (numbers := self.parse(cells)) is not None:
+            # Arrow takes NaN for a number, but it is counted like other spellings of missing.
+            if (numbers := self.parse(cells)) is not None and not pc.is_nan(numbers).true_count:
                 return numbers, []
             bare = pc.ascii_trim_whitespace(cells)
             is_blank = pc.is_in(pc.utf8_lower(bare), MISSING_AMONG_NUMBERS)

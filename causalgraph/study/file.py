@@ -92,22 +92,13 @@ _TOP = {
 
 MODELS = {name.lower(): getattr(models, name) for name in models.__all__}
 _TREES = ("RandomForest", "ExtraTrees", "GradientBoosting", "HistGradientBoosting")
-_LINEAR = ("LogisticRegression", "Ridge", "Lasso", "ElasticNet")
-_STEMS = {
-    "ensemble": _TREES,
-    "tree": ("DecisionTree",),
-    "neighbors": ("KNeighbors",),
-    "neural_network": ("MLP",),
-}
+_STEMS = dict.fromkeys(_TREES, "ensemble")
+_STEMS |= {"DecisionTree": "tree", "KNeighbors": "neighbors", "MLP": "neural_network"}
+_PENALISED = ("LogisticRegression", "Ridge", "Lasso", "ElasticNet")
 # Each scikit-learn class that is allowed, with its module.
 LEARNERS = {
-    **{
-        stem + kind: module
-        for module, stems in _STEMS.items()
-        for stem in stems
-        for kind in ("Classifier", "Regressor")
-    },
-    **{stem + tuned: "linear_model" for stem in _LINEAR for tuned in ("", "CV")},
+    **{stem + kind: _STEMS[stem] for stem in _STEMS for kind in ("Classifier", "Regressor")},
+    **{stem + tuned: "linear_model" for stem in _PENALISED for tuned in ("", "CV")},
     "LinearRegression": "linear_model",
 }
 
@@ -196,19 +187,7 @@ class _Planner:
     def estimand(self, **changes: Any) -> Question:
         settings = self.settings | changes
         if "design" in settings:
-            design = settings["design"]
-            has_graph = "period" in design or design.get("type") == "longitudinal"
-            if extra := [k for k in _OF_GRAPH if k in settings and not (has_graph and k in _GRAPH)]:
-                raise StudyError(
-                    f"[design] takes the place of the graph, and names its own columns. Remove "
-                    f"{listing(extra)}, or move {'it' if len(extra) == 1 else 'them'} there."
-                )
-            if has_graph and "graph" in settings:
-                design = design | {"graph": read_graph(self.folder, settings)}
-            elif has_graph:
-                raise StudyError('It has no graph. Add graph = "graph.dot" at the top.')
-            with within("[design]"):
-                estimand = _design(design)
+            estimand = _design(settings, self.folder)
         elif "graph" in settings:
             estimand = read_estimand(self.folder, settings)
         else:
@@ -302,12 +281,24 @@ def _estimate_tables(settings: Table) -> list[Table]:
     return tables if isinstance(tables, list) else [tables]
 
 
-def _design(table: Table) -> Question:
-    options = dict(table)
-    likeliest = max(_DESIGNS, key=lambda name: len(keys_of(_DESIGNS[name]).keys() & options))
-    require_choice("type", name := options.pop("type", likeliest), tuple(_DESIGNS))
-    # The design judges its own cutoff, which may be a date in several spellings.
-    return built(_DESIGNS[name], options, dict.fromkeys(["cutoff", "graph"], lambda value: value))
+def _design(settings: Table, folder: Path) -> Question:
+    """The design of the [design] table. Only a longitudinal one has a graph, at the top."""
+    options = dict(settings["design"])
+    has_graph = "period" in options or options.get("type") == "longitudinal"
+    if extra := [key for key in _OF_GRAPH if key in settings and not (has_graph and key in _GRAPH)]:
+        raise StudyError(
+            f"[design] takes the place of the graph, and names its own columns. Remove "
+            f"{listing(extra)}, or move {'it' if len(extra) == 1 else 'them'} there."
+        )
+    if has_graph:
+        if "graph" not in settings:
+            raise StudyError('It has no graph. Add graph = "graph.dot" at the top.')
+        options["graph"] = read_graph(folder, settings)
+    with within("[design]"):
+        likeliest = max(_DESIGNS, key=lambda name: len(keys_of(_DESIGNS[name]).keys() & options))
+        require_choice("type", name := options.pop("type", likeliest), tuple(_DESIGNS))
+        # The design judges its own cutoff, which may be a date in several spellings.
+        return built(_DESIGNS[name], options, dict.fromkeys(["cutoff", "graph"], lambda v: v))
 
 
 def _method(estimand: Question, name: str | None, table: Table, keys: Table) -> Method:
@@ -370,8 +361,9 @@ def read_propensity(value: object) -> Any:
 MODEL_READERS = {"propensity": read_propensity, "outcome": read_model}
 MODEL_READERS |= {"treatment": read_model, "covariates": read_model}
 
+# The first study file, which `causalgraph init` writes.
 
-_MOST_CODES = 12
+_MOST_CODES = 12  # a column of whole numbers with more values than this is not suspected of codes
 _TEMPLATE = """\
 # Run this study with: causalgraph run {name} --out out
 # A line that begins with # is a comment: remove the # to use a setting.

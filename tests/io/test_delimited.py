@@ -2,6 +2,7 @@ import gzip
 
 import pytest
 
+from causalgraph.data.source import open_source
 from causalgraph.errors import DataError
 from causalgraph.io import File, Wanted, sheets
 from causalgraph.io.formats import column_names
@@ -177,3 +178,9 @@ def test_an_option_or_path_that_cannot_be_one(read):
         File("data.csv", encoding=1252)
     with pytest.raises(DataError, match="too long"):
         read("a" * 300 + ".csv", ["a"])
+
+
+@pytest.mark.parametrize("spelling", ["NA", "NaN"])
+def test_missing_cells_among_numbers_are_counted(saved, spelling):
+    table = open_source(saved(f"a,b\n1.5,1\n{spelling},2\n,3\n")).table(["a"])
+    assert table.info["a"].notes("a") == [f"In a, 1 cell was read as missing: '{spelling}'."]
