@@ -74,6 +74,11 @@ def test_where_takes_codes_and_labels(data, tmp_path):
         assert_same(effect, data[data.site == "South"])
 
 
+def test_where_takes_one_for_yes(data):
+    worded = data.assign(site=np.where(data.visit, "Yes", "No"))
+    assert cg.estimate(ESTIMAND, worded, METHOD, where={"site": 1}).n == data.visit.sum()
+
+
 def test_codes_that_spell_one_number_stay_apart(data):
     coded = data.assign(site=data.site.map({"North": "250.1", "South": "250.10", "West": "V10"}))
     effect = cg.estimate(ESTIMAND, coded, METHOD, where={"site": ["250.10"]})
