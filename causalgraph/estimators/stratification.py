@@ -279,14 +279,7 @@ class Stratification(AdjustingMethod):
         cuts = np.unique(cuts + 1e-9 * cuts * (1 - cuts) + 1e-15)
         cuts = _filled(cuts, ranked) if self.strata == "auto" else cuts
         strata = _Strata(score, cuts, basis, width, sample.spare_name("stratum"))
-        if sample.is_streamed:
-            sample = sample.map(strata.in_order)
-        else:
-            sizes = np.diff([0, *ranked.y.searchsorted(cuts, "right"), len(order)])
-            block = sample.whole("Stratification").take(order)
-            codes = np.arange(len(sizes)).repeat(sizes)
-            sample = sample.with_rows(block.with_column(strata.column, codes))
-        fit = self._fit(sample, task, strata)
+        fit = self._fit(strata.sorted(sample, ranked.y, order), task, strata)
         if not self.is_textbook:
             # Such a score balances bends that the regressions miss, which the error must credit.
             fit = replace(fit, first_stages=(score_stage(score, task.target),))
@@ -447,11 +440,21 @@ class _Strata:
         """Each row's place in a table of strata by arms."""
         return 2 * self.of(block) + block.t
 
-    def in_order(self, block: Block) -> Block:
-        """The rows sorted by stratum."""
-        strata = self.cuts.searchsorted(chances(self.score, block)[1])
-        order = np.argsort(strata.astype(np.int16), kind="stable")
-        return block.with_column(self.column, strata).take(order)
+    def sorted(self, sample: Sample, scores: Floats, order: Ints) -> Sample:
+        """The rows in the `order` that gives these sorted scores; a stream's, block by block."""
+
+        def by_stratum(block: Block) -> Block:
+            strata = self.cuts.searchsorted(chances(self.score, block)[1]).astype(np.int16)
+            return block.with_column(self.column, strata).take(np.argsort(strata, kind="stable"))
+
+        if sample.is_streamed:
+            return sample.map(by_stratum)
+        block = sample.whole("Stratification")
+        # Copying brings a column into the cache, which halves the time of the scattered reads.
+        columns = {name: values.copy().take(order) for name, values in block.columns.items()}
+        sizes = np.diff([0, *scores.searchsorted(self.cuts, "right"), len(scores)])
+        columns[self.column] = np.arange(len(sizes), dtype=np.int16).repeat(sizes)
+        return sample.with_rows(replace(replace(block, columns={}).take(order), columns=columns))
 
     def sums(self, block: Block) -> tuple[Floats, Floats, Ints]:
         """By stratum: the products over recorded rows and over all; each arm's recorded rows."""
