@@ -121,19 +121,21 @@ class Matching(AdjustingMethod):
             "propensity": f"scores from {in_words(self.propensity)}",
             "logit": f"the standardised logit of scores from {in_words(self.propensity)}",
         }[self.distance]
-        how = (
-            "optimally without" if self.optimal else "with" if self.replace else "greedily without"
-        )
-        text = (
-            "Optimal full matching put the rows in sets of one from a group and one or more from "
-            "the other,"
-            if self.full
-            else f"Each row of the target was matched {how} replacement to {self.k} of the other "
-            f"group{', and any that tied,' * self.replace}"
-        )
-        corrected = " Remaining differences were corrected by linear regression."
-        rules = f", {self._rules}" * bool(self._rules)
-        return f"{text} by {measure}{rules}.{corrected * self.bias_correction}"
+        if self.full:
+            text = (
+                "Optimal full matching put the rows in sets of one from a group and one or more "
+                "from the other,"
+            )
+        else:
+            order = "optimally" if self.optimal else "greedily"
+            how, ties = (
+                ("with", ", and any that tied,") if self.replace else (f"{order} without", "")
+            )
+            text = "Each row of the target was matched "
+            text += f"{how} replacement to {self.k} of the other group{ties}"
+        text += f" by {measure}, {self._rules}." if self._rules else f" by {measure}."
+        corrected = "Remaining differences were corrected by linear regression."
+        return f"{text} {corrected}" if self.bias_correction else text
 
     def fit(self, sample: Sample, request: Request) -> AdjustedFit:
         fit = super().fit(sample, request)
@@ -185,7 +187,12 @@ class Matching(AdjustingMethod):
     def _match(self, sample: Sample, task: Task, score: Fitted | None) -> ArmFit:
         block = sample.whole("Matching")
         scores = None if score is None else sample.gather(lambda b: chances(score, b)[1])
-        space, terms = self._space(sample, block, scores), read_terms(None, sample.covariates)
+        if scores is None or not self._is_on_score:
+            space = covariate_space(sample, block, whiten=self.distance == "mahalanobis")
+        else:
+            space = logit_space(scores) if self.distance == "logit" else score_space(scores)
+        space = space.restricted(block, self.exact, self._widths, self._reach)
+        terms = read_terms(None, sample.covariates)
         is_fitted = self._is_on_score and self._reuses and isinstance(self.propensity, Model)
         matched = Matched(
             sample,
@@ -206,13 +213,6 @@ class Matching(AdjustingMethod):
                 "fewer than 2. Widen the caliper, or match exactly on fewer columns."
             )
         return self._fit(matched, task, score)
-
-    def _space(self, sample: Sample, block: Block, scores: Floats | None) -> Space:
-        if scores is None or not self._is_on_score:
-            space = covariate_space(sample, block, whiten=self.distance == "mahalanobis")
-        else:
-            space = logit_space(scores) if self.distance == "logit" else score_space(scores)
-        return space.restricted(block, self.exact, self._widths, self._reach)
 
     def _matches(
         self, sample: Sample, block: Block, task: Task, space: Space, scores: Floats | None
@@ -246,7 +246,8 @@ class Matching(AdjustingMethod):
         )
         is_lost = (sizes == 0) & (task.target.weight(block) * block.r > 0)
         lost, short = np.count_nonzero(is_lost), np.count_nonzero((sizes > 0) & (sizes < self.k))
-        match = f"a {'free ' * (not self._reuses)}match {self._rules}".strip()
+        match = f"{'a match' if self._reuses else 'a free match'} {self._rules}".strip()
+        restriction = f"those that found {match} ({lost:,} unmatched rows dropped)"
         count = np.count_nonzero(sizes)
         note = f"{short:,} of the {count:,} matched rows have fewer than {self.k} matches."
 
@@ -263,7 +264,7 @@ class Matching(AdjustingMethod):
             debiased=partial(matched.debiased, trusts_score=is_trusted),
             weights=lambda block: matched.at(matched.weights, block),
             tables={"pairs": matched.pairs},
-            restrictions=(f"those that found {match} ({lost:,} unmatched rows dropped)",)[:lost],
+            restrictions=(restriction,) if lost else (),
             notes=(note,) if short else (),
         )
 
