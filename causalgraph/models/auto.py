@@ -77,10 +77,10 @@ class Auto(Model):
         candidates = Candidates(variables, calendar_of(sample))
         most = _MOST_UNTESTED if pilot.n == sample.n else 0
         groups = list(_groups(responses, block))
-        bent = _with_ridge(
-            _main_effects(sample, block, groups, most=most), pilot, responses, groups
-        )
-        chosen = search(pilot, replace(bent, knots={}), responses, candidates)
+        bent = _main_effects(sample, block, groups, most=most)
+        bent = _with_ridge(bent, pilot, responses, groups)
+        # Given the joined rows, the search needs no copy of its own.
+        chosen = search(pilot.with_rows(block), replace(bent, knots={}), responses, candidates)
         base = replace(bent, learned=_slopes_by_arm(variables, sample, block, groups, most))
         basis = replace(_by_arm(chosen, base, sample, block), searched=len(chosen.products))
         if self._score is not None:
@@ -294,7 +294,8 @@ def _knots(ordered: Floats, count: int) -> Floats:
 
     def quantiles(values: Floats, count: int) -> Floats:
         places = np.array(_KNOT_QUANTILES[count]) * (len(values) - 1)
-        return np.asarray(np.interp(places, np.arange(len(values)), values))
+        below = places.astype(int)
+        return values[below] + (places - below) * (values[below + 1] - values[below])  # type: ignore[no-any-return]
 
     if len(knots := np.unique(quantiles(ordered, count))) < count:
         # Common values, such as zero earnings, have swallowed some of the quantiles.

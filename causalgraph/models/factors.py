@@ -64,9 +64,8 @@ class BrokenLine:
     """
 
     def __init__(self, knots: Floats, heights: Floats) -> None:
-        self._knots, self._ends = knots, np.append(knots[1:], np.inf)
+        self._knots, self._heights, self._ends = knots, heights, np.append(knots[1:], np.inf)
         self._slopes = np.append(np.diff(heights) / np.diff(knots), 0)
-        self._intercepts = heights - self._slopes * knots
         self._density = _CELLS_PER_KNOT * len(knots) / np.sqrt(knots[-1] - knots[0])
         counts = np.bincount(self._cells(knots[1:]))
         # The segment in which each cell starts; -1 if it holds more knots than one.
@@ -78,8 +77,9 @@ class BrokenLine:
         crowded = (segment < 0).nonzero()
         segment += values >= self._ends.take(segment, mode="clip")
         segment[crowded] = self._ends.searchsorted(values[crowded])
+        values -= self._knots.take(segment, mode="clip")
         values *= self._slopes.take(segment, mode="clip")
-        values += self._intercepts.take(segment, mode="clip")
+        values += self._heights.take(segment, mode="clip")
         return values
 
     def _cells(self, values: Floats) -> Ints:
@@ -143,14 +143,15 @@ class Variable:
             gaps = np.unique(np.interp(at_cuts, below[:-1], gaps).round().astype(int))
         cuts, firsts = (distinct[gaps] + distinct[gaps + 1]) / 2, np.append(0, gaps + 1)
         middles = np.add.reduceat(distinct * counts, firsts) / np.add.reduceat(counts, firsts)
-        found = partial(Variable, name, read, labels, centre=centre, scale=scale)
-        found = partial(found, distinct=len(distinct), cuts=cuts, middles=middles)
+        found = Variable(
+            name, read, labels, (Shape.STEP,), centre, scale, len(distinct), cuts, middles
+        )
         if len(distinct) <= 2:
-            return found((Shape.STEP,))
+            return found
         ranks = below - counts / (2 * rows)
         knots = np.unique(np.interp(at_knots, ranks, distinct))
         score = BrokenLine(knots, ndtri(np.interp(knots, distinct, ranks)))
-        return found(_NUMBER_SHAPES, normal_score=score)
+        return replace(found, shapes=_NUMBER_SHAPES, normal_score=score)
 
     @property
     def is_category(self) -> bool:

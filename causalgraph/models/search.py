@@ -66,6 +66,7 @@ class Candidates:
 
     @cached_property
     def table(self) -> _Table:
+        """The factors of all variables, which every search among these candidates screens."""
         return _Table(self.variables)
 
 
@@ -400,7 +401,7 @@ class _Residuals:
             return [(block, np.vstack([*own, fit.weight(block)]))]
 
         self.fit, self._cluster = fit, cluster
-        self._pieces = sample.sum(rows_of)  # each block remembers its design matrix
+        self._pieces = sample.sum(rows_of)  # the blocks are kept for their design matrices
         residual, curvature, y, weight = np.hstack([rows for _, rows in self._pieces])
         squares, rounding = residual @ residual, 1e-9 * np.std(y) + 1e-15 * np.abs(y).max()
         self.is_exact = fit.rows <= fit.rank or squares <= fit.rows * rounding**2 or not np.ptp(y)
@@ -421,9 +422,10 @@ class _Residuals:
     def score_tests(
         self, terms: Callable[[Block], Floats]
     ) -> tuple[list[Floats], Floats, Floats, Floats]:
-        """The parts of some terms that the model does not hold yet, block by block, and their sums.
+        """The score tests of some terms, once the model's features are projected out of them.
 
-        Those are the information below which a term is idle, the scores, and their information.
+        It gives what is left of the terms, block by block; the least information that each needs
+        to count as new; their scores; and their information matrix.
         """
         fit, count = self.fit, len(self.residual)
 
@@ -484,7 +486,8 @@ class _Table:
 
         self.offsets = np.cumsum([0, *(len(each.middles) for each in variables)])  # of the bins
         self._runs: list[tuple[int, Shape, Floats, bool]] = []
-        self.starts, costs, lines, entries = [0], [], [], []  # one cost and start for each run
+        self.starts = [0]  # the first factor of each run
+        costs, lines, entries = [], [], []
         for at, variable in enumerate(variables):
             first, values = self.starts[-1], [np.empty((0, len(variable.middles)), bool)]
             for shape, places, is_flipped in variable.runs():

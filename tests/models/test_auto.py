@@ -1,5 +1,8 @@
 """The default model: what it finds, what it leaves alone, and what it must not depend on."""
 
+import gc
+import weakref
+
 import cloudpickle
 import numpy as np
 import pandas as pd
@@ -7,6 +10,8 @@ import pytest
 
 import causalgraph as cg
 from causalgraph.data import sample as samples
+from causalgraph.diagnostics.chances import treatment_response
+from causalgraph.models.factors import BrokenLine
 from tests.simulations.studies import SIMULATED, estimand_for, expit, kang_schafer, simulated
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalgraph.OverlapWarning")
@@ -225,3 +230,35 @@ def test_a_fit_survives_pickling():
     effect = estimate(mondays_and_nights(np.random.default_rng(0)))
     (fit,), block = effect.fit.nuisance["outcome"][:1], effect.sample.whole("test")
     assert (cloudpickle.loads(cloudpickle.dumps(fit)).predict(block) == fit.predict(block)).all()
+
+
+@pytest.mark.parametrize("skew", [0.01, 1, 5])
+def test_a_broken_line_interpolates_however_its_knots_crowd(skew):
+    rng = np.random.default_rng(0)
+    knots, heights = np.sort(rng.lognormal(0, skew, 60)), np.sort(rng.normal(size=60))
+    values = np.concatenate([rng.lognormal(0, 1.5 * skew, 5000), knots, [-np.inf, np.inf]])
+    expected = np.interp(values, knots, heights)
+    assert BrokenLine(knots, heights)(values) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("arms", [2, 3])
+def test_the_search_does_not_depend_on_the_number_of_threads(monkeypatch, arms):
+    data, effects = simulated(20_000, 0, bent=True), []
+    data["t"] = data["t"].mask(data.index % 4 == 0, arms - 1)
+    for threads in "13":
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        effects.append(cg.estimate(SIMULATED, data, treated=1, control=0))
+    one, several = effects
+    assert list(several.models["terms"]) == list(one.models["terms"])
+    assert several.value == pytest.approx(one.value, rel=1e-10)
+
+
+def test_a_fit_is_freed_without_the_garbage_collector():
+    sample = cg.estimate(SIMULATED, simulated(500, 0, bent=True)).sample
+    gc.disable()
+    try:
+        basis = weakref.ref(cg.Auto().fit(sample, [treatment_response(sample)])[0].basis)
+        del sample
+        assert basis() is None
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """The models, against plain fits on explicit matrices."""
 
+from functools import partial
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -13,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 import causalgraph as cg
+from causalgraph.models import stepwise
 from tests.simulations.studies import SIMULATED, estimand_for, expit, simulated
 
 
@@ -92,6 +94,18 @@ def test_stepwise_chooses_as_refitting_every_candidate_would(seed):
     assert cg.propensity(estimand_for("abcd"), data, cg.Stepwise()).terms == plain_stepwise(
         data, "abcd"
     )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_stepwise_skips_no_winner_among_far_values_rare_flags_and_weights(monkeypatch, seed):
+    rng, n = np.random.default_rng(seed), 200 * (1 + seed % 3)
+    data = pd.DataFrame({"a": rng.standard_t(2, n), "b": rng.lognormal(0, 1.5, n)})
+    data = data.assign(c=rng.normal(size=n), d=1.0 * (rng.random(n) < 0.03), w=rng.gamma(2, 1, n))
+    data["t"] = rng.random(n) < expit(np.tanh(data["a"]) - np.log(data["b"]) / 2 + data["c"] - 2)
+    fit = partial(cg.propensity, estimand_for("abcd"), data, cg.Stepwise(), weights="w")
+    terms = fit().terms
+    monkeypatch.setattr(stepwise, "_ceilings", lambda *_: ())
+    assert fit().terms == terms
 
 
 def test_spline_finds_a_product_and_invents_none():
