@@ -117,7 +117,13 @@ class Block:
 
     def apart_from(self, name: str) -> Block:
         """The rows for work that never reads this column, and so is remembered when it changes."""
-        return self.remembered(("apart from", name), self.afresh)
+
+        def with_predictions() -> Block:
+            # Arrays alone are handed on: remembered blocks would keep each other alive in a chain.
+            arrays = {k: v for k, v in self.memo.copy().items() if isinstance(v, np.ndarray)}
+            return replace(self, memo=arrays)
+
+        return self.remembered(("apart from", name), with_predictions)
 
     def cells(self, names: Sequence[str]) -> Ints:
         """A code for each combination of the columns' values that occurs, in their order."""
