@@ -25,7 +25,15 @@ from causalgraph.models import Auto
 from causalgraph.models.basis import holds_treatment
 from causalgraph.models.fitted import Family, Fitted, HeldAt, Logistic, Response, Rows
 from causalgraph.models.glm import Glm
-from causalgraph.models.model import AnyModel, Frozen, Model, fit_models, in_words, is_flexible
+from causalgraph.models.model import (
+    AnyModel,
+    Frozen,
+    Model,
+    finished,
+    fit_models,
+    in_words,
+    is_flexible,
+)
 
 
 @dataclass(frozen=True)
@@ -64,11 +72,14 @@ class DoublyRobust(AdjustingMethod):
         )
 
     def fit_arms(self, sample: Sample, task: Task) -> ArmFit:
-        found = scored(sample, self.propensity, task, self.trim, self.folds)
-        outcomes = fit_outcomes(
-            found.sample, self.outcome, task, folds=self.folds, score=found.score
+        # Both models are drafted on the pilot first, so that they share the passes over all rows.
+        found = scored(sample, self.propensity, task, self.trim, self.folds, finish=False)
+        drafts = fit_outcomes(
+            found.sample, self.outcome, task, folds=self.folds, score=found.score, finish=False
         )
-
+        score, fitted, *fits = finished(found.sample, [found.score, found.fitted, *drafts.values()])
+        found = replace(found, score=score, fitted=fitted)
+        outcomes = dict(zip(drafts, fits, strict=True))
         is_orthogonal = is_flexible(self.outcome)
         most = largest_weight(found.sample, task) if is_orthogonal else np.inf
 
@@ -242,6 +253,7 @@ def fit_outcomes(
     folds: int | None = None,
     pooled: bool = False,
     score: Fitted | None = None,
+    finish: bool = True,
 ) -> dict[int, Fitted]:
     """An outcome model for each arm that needs one. An arm that is itself the target does not.
 
@@ -257,7 +269,7 @@ def fit_outcomes(
         model = model.including(sample.treatment) if isinstance(model, Model) else model
         responses = [
             # One effect serves all rows, so it matters which rows each outcome stands for.
-            Response("the outcome", family, lambda b: b.y, lambda b: b.r > 0, lambda b: b.w * b.r)
+            Response("the outcome", family, lambda b: b.y, lambda b: b.r > 0, _represented)
         ]
         held_at = (sample.treatment, arms)
     else:
@@ -272,6 +284,7 @@ def fit_outcomes(
         seed=task.seed,
         held_at=held_at,
         score=score,
+        finish=finish,
     )
     for fit in fits:
         if isinstance(fit, Glm):
@@ -297,6 +310,11 @@ def outcome_models(
     model = own[0].frozen() if model is None else model
     everyone = replace(fit.task, target=TARGETS["ate"], arms=arms)
     return list(fit_outcomes(sample, model, everyone, **options).values())
+
+
+def _represented(block: Block) -> Floats:
+    """The weight of the rows that each outcome stands for."""
+    return times(block.w, block.r)
 
 
 def has_treatment_term(model: AnyModel, sample: Sample) -> bool:

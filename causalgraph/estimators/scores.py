@@ -64,13 +64,22 @@ def require_trim(trim: object) -> None:
         )
 
 
-def fit_score(sample: Sample, model: AnyModel, task: Task, folds: int | None = None) -> Fitted:
+def fit_score(
+    sample: Sample, model: AnyModel, task: Task, folds: int | None = None, *, finish: bool = True
+) -> Fitted:
     """The score alone, from a model or from a column."""
     if not isinstance(model, str):
         response = treatment_response(sample)
         focus, seed = task.target.rows, task.seed
         return fit_models(
-            model, sample, [response], "propensity", focus=focus, folds=folds, seed=seed
+            model,
+            sample,
+            [response],
+            "propensity",
+            focus=focus,
+            folds=folds,
+            seed=seed,
+            finish=finish,
         )[0]
     if len(sample.arms) > 2:
         raise MethodError(
@@ -86,10 +95,16 @@ def fit_score(sample: Sample, model: AnyModel, task: Task, folds: int | None = N
 
 
 def scored(
-    sample: Sample, model: AnyModel, task: Task, trim: Trim = None, folds: int | None = None
+    sample: Sample,
+    model: AnyModel,
+    task: Task,
+    trim: Trim = None,
+    folds: int | None = None,
+    *,
+    finish: bool = True,
 ) -> Scored:
     """Fit the propensity score; with `trim`, fit it again on the rows that are kept."""
-    score = fit_score(sample, model, task, folds)
+    score = fit_score(sample, model, task, folds, finish=finish or bool(trim))
     restrictions: tuple[str, ...] = ()
     if trim:
         least = _crump(sample, score) if trim == "optimal" else float(trim)

@@ -23,7 +23,7 @@ from causalgraph.models.factors import (
 )
 from causalgraph.models.fitted import Family, Fitted, Logistic, Response, Rows, classes
 from causalgraph.models.glm import PSEUDO_ROWS, REFIT_TOLERANCE, Glm, fit_glms
-from causalgraph.models.model import Frozen, Model, pilot_pseudo_rows
+from causalgraph.models.model import Model, draft_glms
 from causalgraph.models.search import Candidates, Selection, one_against_rest, search
 
 # Harrell's quantiles (Regression Modeling Strategies), by the number of knots.
@@ -68,9 +68,7 @@ class Auto(Model):
             (score,) = Auto().fit(replace(sample.pilot, covariates=others), [response])
         return replace(self, _score=score)
 
-    def fit(
-        self, sample: Sample, responses: Sequence[Response], focus: Rows | None = None
-    ) -> list[Glm]:
+    def draft(self, sample: Sample, responses: Sequence[Response], focus: Rows | None) -> list[Glm]:
         pilot = sample.pilot
         block = pilot.whole("Auto")
         variables = [*variables_of(sample, block, sample.informative), *gaps_of(sample, block)]
@@ -86,25 +84,13 @@ class Auto(Model):
         if self._score is not None:
             score = _score_terms(self._score, sample, by_arm=not base.learned)
             basis = replace(basis, learned=(*basis.learned, score))
-        fits = _fit(sample, basis, responses, chosen)
-        refit = Frozen(self, basis, sample.covariates, tuple(fits))
-        return [replace(each, refit=refit) for each in fits]
-
-
-def _fit(
-    sample: Sample, basis: Basis, responses: Sequence[Response], chosen: Selection
-) -> list[Glm]:
-    """The fit on all rows: by maximum likelihood, unless some terms can set a class apart."""
-    fit, pilot = partial(fit_glms, basis=basis, responses=responses, corrects=True), sample.pilot
-    starts, is_plain = chosen.starts(basis), not (chosen.products or chosen.categories)
-    if pilot.n == sample.n and is_plain:
-        fits = fit(sample, starts=starts)
-        if not any(each.is_separated for each in fits):
-            return fits
-    elif pilot.n < sample.n:
-        drafts = fit(pilot, starts=starts, pseudo_rows=PSEUDO_ROWS, tolerance=REFIT_TOLERANCE)
-        return fit(sample, drafts=drafts, pseudo_rows=PSEUDO_ROWS)
-    return fit(sample, starts=starts, pseudo_rows=PSEUDO_ROWS)
+        starts = chosen.starts(basis)
+        # By maximum likelihood, unless some terms can set a class apart.
+        if pilot.n < sample.n or not (chosen.products or chosen.categories):
+            fits = draft_glms(sample, basis, responses, starts, corrects=True)
+            if pilot.n < sample.n or not any(each.is_separated for each in fits):
+                return fits
+        return fit_glms(pilot, basis, responses, starts, pseudo_rows=PSEUDO_ROWS, corrects=True)
 
 
 def _slopes_by_arm(
@@ -250,8 +236,7 @@ class Spline(Model):
             if len(product) == 2
         )
         basis = basis.plus(list(dict.fromkeys(products)))
-        starts, pseudo_rows = chosen.starts(basis), pilot_pseudo_rows(sample)
-        return fit_glms(pilot, basis, responses, starts, pseudo_rows=pseudo_rows, corrects=True)
+        return draft_glms(sample, basis, responses, chosen.starts(basis), corrects=True)
 
 
 def _as_column(factor: Factor, variable: Variable) -> tuple[str, int]:

@@ -50,10 +50,10 @@ class Glm(Fitted):
     mean: Floats  # of the encoded response
     shrink: float = 0.0  # how far a class response is moved towards that mean
     corrects: bool = False  # whether residuals get the HC2 correction for leverage
+    rank: int = 0
     loss: float = np.inf
     hessian: Floats = field(default_factory=lambda: np.empty((0, 0)))
     inverse: Floats = field(default_factory=lambda: np.empty((0, 0)))
-    rank: int = 0
     is_separated: bool = False  # its minimum is at infinity, so it is no start for another fit
     refit: Any = None  # what `frozen` gives
 
@@ -176,8 +176,8 @@ class Glm(Fitted):
         """The block's sums for a step of Newton's method from these coefficients."""
         family, design = self.response.family, self.basis.design(block)
         y, weight = family.encode(self.response.values(block)), self.response.weight(block)
-        if self.response.rows is not None:
-            rows = np.flatnonzero(self.response.rows(block))
+        if self.response.rows and not (takes_part := self.response.rows(block)).all():
+            rows = np.flatnonzero(takes_part)
             design, y = design.take(rows), y.take(rows, axis=1)
             weight = ones(len(rows)) if is_ones(weight) else weight[rows]
         totals, y = _totals(y, weight), self._shrunk(y)
@@ -211,49 +211,75 @@ def fit_glms(
     pseudo_rows: float = 0.0,
     corrects: bool = False,
     like: Sequence[Glm] = (),
-    drafts: Sequence[Glm] = (),
     tolerance: float = _TOLERANCE,
 ) -> list[Glm]:
     """Fit several responses on one basis, in shared passes.
 
     `pseudo_rows` rows at the mean response are spread over the data of a class response. They
     keep its coefficients finite where the classes can be told apart perfectly. `like` holds fits
-    on much the same rows, whose Hessians serve a check's draws in place of their own. `drafts`
-    holds fits on the sample's pilot, from which one or two passes over all rows are enough.
+    on much the same rows, whose Hessians serve a check's draws in place of their own.
     """
-    if drafts:
-        scale, starts = sample.n / drafts[0].sample_rows, [each.coef for each in drafts]
-        guessed = [(round(each.rows * scale), 1.0, each.mean) for each in drafts]
     solvers = []
-    for i, (rows, weight, sums) in enumerate(guessed if drafts else _all_totals(sample, responses)):
+    for i, (rows, weight, sums) in enumerate(_all_totals(sample, responses)):
         response = responses[i]
         if not rows:
             raise MethodError(f"No rows are left to fit the model of {response.name}.")
+        if starts is None:
+            start = np.zeros((response.family.predictors, basis.width))
+            start[:, 0] = response.family.start(sums / weight)
+        else:
+            start = starts[i]
         is_classes = isinstance(response.family, Logistic)
-        coef = np.zeros((response.family.predictors, basis.width))
-        coef[:, 0] = response.family.start(sums / weight)
         shrink = min(pseudo_rows / rows, 0.005) if is_classes else 0.0
-        start = coef if starts is None else starts[i]
-        glm = Glm(basis, response, start, sample.n, rows, sums / weight, shrink, corrects)
-        solver = _Newton(glm, tolerance)
+        rank, borrowed = 0, None
         if like and is_classes:
-            solver.at = replace(glm, rank=like[i].rank)
-            solver.borrowed = like[i].inverse * (like[i].rows / rows)
-        elif drafts and is_classes:
-            solver.start_from(drafts[i], sample.pilot)
-        solvers.append(solver)
+            rank, borrowed = like[i].rank, like[i].inverse * (like[i].rows / rows)
+        glm = Glm(basis, response, start, sample.n, rows, sums / weight, shrink, corrects, rank)
+        solvers.append(_Newton(glm, tolerance, borrowed))
+    if fits := _solved(sample, solvers):
+        return fits
+    if isinstance(responses[0].family, Logistic) and (starts is not None or not pseudo_rows):
+        # Rounding has stalled it on the way to a minimum at infinity.
+        return fit_glms(sample, basis, responses, pseudo_rows=PSEUDO_ROWS, corrects=corrects)
+    stalled = next(solver.at.response.name for solver in solvers if not solver.result)
+    raise NotConverged(
+        f"The model of {stalled} did not converge in {_MOST_STEPS} steps. "
+        "Give it fewer terms, or look for extreme values in its columns."
+    )
+
+
+def finish_glms(sample: Sample, drafts: Sequence[Glm]) -> list[Glm]:
+    """Carry fits on the sample's pilot over to all rows, in one or two passes that they share."""
+    solvers = []
+    for draft in drafts:
+        scale = sample.n / draft.sample_rows
+        # Only a flexible model keeps its pseudo-rows. Any other is by maximum likelihood.
+        start = replace(
+            draft,
+            sample_rows=sample.n,
+            rows=round(draft.rows * scale),
+            shrink=draft.shrink / scale if draft.corrects else 0.0,
+            loss=np.inf,
+            is_separated=False,
+        )
+        # The pilot's weights add up to the sample's, so its Hessian makes a first step cheap.
+        is_twice = isinstance(draft.response.family, Logistic) and not draft.corrects
+        borrowed = draft.inverse if is_twice and not draft.basis.wide else None
+        solvers.append(_Newton(start, _TOLERANCE, borrowed, sample.pilot))
+    return _solved(sample, solvers) or [
+        fit_glms(sample, d.basis, [d.response], pseudo_rows=PSEUDO_ROWS, corrects=d.corrects)[0]
+        for d in drafts
+    ]
+
+
+def _solved(sample: Sample, solvers: list[_Newton]) -> list[Glm]:
+    """Each solver's result; none unless all converge."""
     for _ in range(_MOST_STEPS):
         if not (active := [solver for solver in solvers if solver.result is None]):
             return [solver.result for solver in solvers if solver.result]
         for solver, moments in zip(active, _moments(sample, active), strict=True):
             solver.advance(*moments)
-    if isinstance(responses[0].family, Logistic) and (starts is not None or not pseudo_rows):
-        # Rounding has stalled it on the way to a minimum at infinity.
-        return fit_glms(sample, basis, responses, pseudo_rows=PSEUDO_ROWS, corrects=corrects)
-    raise NotConverged(
-        f"The model of {active[0].at.response.name} did not converge in {_MOST_STEPS} steps. "
-        "Give it fewer terms, or look for extreme values in its columns."
-    )
+    return []
 
 
 def _all_totals(sample: Sample, responses: Sequence[Response]) -> Sequence[Totals]:
@@ -278,21 +304,17 @@ class _Newton:
     """Newton's method for one response, with each step halved until the loss falls.
 
     It steps by the `borrowed` inverse Hessian of a fit on similar rows, as long as that works well.
+    If it starts from a fit on the `pilot`, it borrows for one step at most, and stops sooner.
     """
 
-    def __init__(self, start: Glm, tolerance: float) -> None:
-        self.at, self.tolerance = start, tolerance
-        self.borrowed: Floats | None = None
+    def __init__(
+        self, start: Glm, tolerance: float, borrowed: Floats | None, pilot: Sample | None = None
+    ) -> None:
+        self.at, self.tolerance, self.borrowed = start, tolerance, borrowed
         self.result: Glm | None = None
         self._best, self._gain = start, np.inf
         self._inverter: _Inverter | None = None
-        self._draft: tuple[Glm, Sample] | None = None
-
-    def start_from(self, draft: Glm, pilot: Sample) -> None:
-        """Take note of a fit on the pilot. Its Hessian makes the first of two steps cheap."""
-        self._draft = draft, pilot
-        if not (self.at.corrects or self.at.basis.wide):
-            self.borrowed = draft.inverse  # the pilot's weights add up to the sample's
+        self._pilot, self._first_rank = pilot, start.rank
 
     def advance(self, totals: Totals, loss: float, gradient: Floats, grams: Grams | None) -> None:
         hessian = None if grams is None else _hessian(grams, self.at.basis, len(self.at.coef))
@@ -324,7 +346,7 @@ class _Newton:
         self._best, self._gain = replace(at, **found), gain
         step = step.reshape(at.coef.shape)
         self.at = replace(self._best, coef=at.coef + step, loss=loss - gain / 2)
-        if hessian is None and self._draft:
+        if hessian is None and self._pilot:
             # Newton's own steps start here, and their progress is not judged by this one.
             self.borrowed, self._gain = None, np.inf
         elif is_slow and gain < least_gain:
@@ -338,15 +360,15 @@ class _Newton:
             self.result = replace(self.at, rows=rows, mean=sums / weight)
 
     def _is_last(self, step: Floats, gain_left: float) -> bool:
-        """Whether a step from a draft is so short that its square, which is left, does not matter.
+        """Whether a step is so short that its square, which is left, does not matter.
 
         The pilot must show every feature, for a rare one can take a long step at little gain.
         """
         enough = _FLEXIBLE_ERRORS_LEFT if self.at.corrects else _ERRORS_LEFT
-        if not self._draft or gain_left > enough**2 or self._draft[0].rank < self.at.rank:
+        if not self._pilot or gain_left > enough**2 or self._first_rank < self.at.rank:
             return False
         design = self.at.basis.design
-        moved = self._draft[1].sum(lambda block: Largest(abs(design(block).times(step)).max()))
+        moved = self._pilot.sum(lambda block: Largest(abs(design(block).times(step)).max()))
         return bool(moved.value < _SMALL_MOVE)
 
 

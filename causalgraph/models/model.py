@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from causalgraph.data.block import Block, Floats
 from causalgraph.data.sample import Sample
@@ -20,7 +20,7 @@ from causalgraph.models.fitted import (
     Response,
     Rows,
 )
-from causalgraph.models.glm import PSEUDO_ROWS, REFIT_TOLERANCE, Glm, fit_glms
+from causalgraph.models.glm import PSEUDO_ROWS, REFIT_TOLERANCE, Glm, finish_glms, fit_glms
 from causalgraph.models.learners import (
     cross_fit,
     fit_learner,
@@ -29,10 +29,7 @@ from causalgraph.models.learners import (
     suits_threads,
 )
 
-
-def pilot_pseudo_rows(sample: Sample) -> float:
-    """The pseudo-rows for a fit on the pilot, where separation would spoil a warm start."""
-    return PSEUDO_ROWS if sample.pilot.n < sample.n else 0.0
+F = TypeVar("F", bound=Fitted)
 
 
 @dataclass(frozen=True)
@@ -66,21 +63,45 @@ class Model:
         self, sample: Sample, responses: Sequence[Response], focus: Rows | None = None
     ) -> list[Glm]:
         """Fit each response on the same terms, which suit the `focus` rows best."""
+        return finished(sample, self.drafted(sample, responses, focus))
+
+    def drafted(
+        self, sample: Sample, responses: Sequence[Response], focus: Rows | None = None
+    ) -> list[Glm]:
+        """The same fits before they are `finished`, which in a large sample are on its pilot."""
         fits = self.draft(sample, responses, focus)
-        pseudo_rows = pilot_pseudo_rows(sample) if self.is_flexible else 0.0
-        is_drafted = fits[0].sample_rows != sample.n
-        if is_drafted or (fits[0].shrink and not pseudo_rows):
-            fits = fit_glms(
-                sample,
-                fits[0].basis,
-                responses,
-                [fit.coef for fit in fits],
-                pseudo_rows=pseudo_rows,
-                corrects=self.is_flexible,
-                drafts=fits if is_drafted else (),
-            )
-        refit = Frozen(self, fits[0].basis, sample.covariates, tuple(fits))
-        return [replace(fit, refit=refit) for fit in fits]
+        return Frozen(self, fits[0].basis, sample.covariates, tuple(fits)).attached()
+
+
+def draft_glms(
+    sample: Sample,
+    basis: Basis,
+    responses: Sequence[Response],
+    starts: Sequence[Floats] | None = None,
+    *,
+    corrects: bool = False,
+) -> list[Glm]:
+    """Fits on the pilot. If that is only a part, they are rough, and kept finite to start from."""
+    fit = partial(fit_glms, sample.pilot, basis, responses, starts, corrects=corrects)
+    is_part = sample.pilot.n < sample.n
+    return fit(pseudo_rows=PSEUDO_ROWS, tolerance=REFIT_TOLERANCE) if is_part else fit()
+
+
+def finished(sample: Sample, fits: Sequence[F]) -> list[F]:
+    """The fits, with any that are on the pilot carried over to all rows together."""
+    inner: list[Any] = [fit.fit if isinstance(fit, HeldAt) else fit for fit in fits]
+    drafts = [g for g in dict.fromkeys(inner) if isinstance(g, Glm) and g.sample_rows != sample.n]
+    if not drafts:
+        return list(fits)
+    done = dict(zip(drafts, finish_glms(sample, drafts), strict=True))
+    for frozen in {draft.refit for draft in drafts}:
+        together = [draft for draft in drafts if draft.refit is frozen]
+        refit = replace(frozen, starts=tuple(done[draft] for draft in together))
+        done |= zip(together, refit.attached(), strict=True)
+    return [
+        replace(fit, fit=done.get(own, own)) if isinstance(fit, HeldAt) else done.get(own, own)  # type: ignore[misc]
+        for fit, own in zip(fits, inner, strict=True)
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +134,11 @@ class Frozen(Model):
     def family(self, natural: Family, role: str) -> Family:
         return self.source.family(natural, role) if isinstance(self.source, Model) else natural
 
-    def fit(
+    def attached(self) -> list[Glm]:
+        """The `starts`, each with this as the model of its refits."""
+        return [replace(fit, refit=self) for fit in self.starts]
+
+    def drafted(
         self, sample: Sample, responses: Sequence[Response], focus: Rows | None = None
     ) -> list[Glm]:
         extra = [(name,) for name in sample.covariates if name not in self.covariates]
@@ -134,8 +159,8 @@ class Frozen(Model):
             like=like if is_warm and not added else (),
             tolerance=self.warm_tolerance if is_warm else REFIT_TOLERANCE,
         )
-        refit = Frozen(self.source, basis, (*self.covariates, *(n for (n,) in extra)), tuple(fits))
-        return [replace(fit, refit=refit) for fit in fits]
+        covariates = (*self.covariates, *(name for (name,) in extra))
+        return Frozen(self.source, basis, covariates, tuple(fits)).attached()
 
 
 @dataclass(frozen=True)
@@ -157,11 +182,7 @@ class Plain(Model):
 
     def draft(self, sample: Sample, responses: Sequence[Response], focus: Rows | None) -> list[Glm]:
         basis = Basis.of(read_terms(self.terms, sample.covariates), sample).untangled(sample)
-        if sample.pilot.n == sample.n:
-            return fit_glms(sample.pilot, basis, responses)
-        return fit_glms(
-            sample.pilot, basis, responses, pseudo_rows=PSEUDO_ROWS, tolerance=REFIT_TOLERANCE
-        )
+        return draft_glms(sample, basis, responses)
 
 
 @dataclass(frozen=True)
@@ -236,11 +257,13 @@ def fit_models(
     seed: int = 0,
     held_at: tuple[str, Sequence[float]] | None = None,
     score: Fitted | None = None,
+    finish: bool = True,
 ) -> list[Fitted]:
     """A fit for each response, cross-fitted if the model is a learner or `folds` is given.
 
     With `held_at`, a column and some values, the one response gives a fit for each value. An
-    "outcome" model that needs the propensity `score` fits its own if it is given none.
+    "outcome" model that needs the propensity `score` fits its own if it is given none. Without
+    `finish`, the caller passes the fits to `finished`.
     """
     if isinstance(model, Model):
         responses = [replace(each, family=model.family(each.family, role)) for each in responses]
@@ -260,7 +283,7 @@ def fit_models(
         model = model.for_outcome(sample, score)
     fits: list[Fitted]
     if isinstance(model, Frozen) or (folds is None and isinstance(model, Model)):
-        fits = [*model.fit(sample, responses, focus)]
+        fits = [*(model.fit if finish else model.drafted)(sample, responses, focus)]
     else:
         fits = _cross_fitted(model, sample, responses, focus, folds or DEFAULT_FOLDS, seed)
     return [HeldAt(fits[0], held_at[0], value) for value in held_at[1]] if held_at else fits

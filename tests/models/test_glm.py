@@ -11,7 +11,7 @@ from causalgraph.data import sample as samples
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.models import basis as bases
 from causalgraph.models.fitted import Family, Logistic, Response, classes
-from causalgraph.models.glm import PSEUDO_ROWS, fit_glms
+from causalgraph.models.glm import PSEUDO_ROWS, finish_glms, fit_glms
 from tests.simulations.studies import standard
 
 
@@ -56,7 +56,7 @@ def drafted_and_exact(sample):
     options = {"pseudo_rows": PSEUDO_ROWS, "corrects": True}
     responses = [Response("it", Logistic(), lambda block: block.t)]
     drafts = fit_glms(sample.pilot, basis, responses, **options)
-    return (fit_glms(sample, basis, responses, drafts=each, **options)[0] for each in (drafts, ()))
+    return finish_glms(sample, drafts)[0], fit_glms(sample, basis, responses, **options)[0]
 
 
 def test_a_flexible_fit_from_the_pilot_is_well_within_a_standard_error(monkeypatch):

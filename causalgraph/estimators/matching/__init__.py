@@ -38,10 +38,11 @@ from causalgraph.estimators.matching.neighbours import (
 )
 from causalgraph.estimators.matching.pairing import full_links, greedy_pairs, optimal_pairs
 from causalgraph.estimators.method import Request
-from causalgraph.estimators.scores import Task, fit_score, gauge_for, score_stage, scored
+from causalgraph.estimators.scores import Scored, Task, fit_score, gauge_for, score_stage, scored
 from causalgraph.models import Auto
 from causalgraph.models.basis import Basis, as_names, read_terms
 from causalgraph.models.fitted import Fitted
+from causalgraph.models.glm import Glm, fit_glms
 from causalgraph.models.model import AnyModel, Model, in_words, is_flexible
 from causalgraph.values import FrozenDict
 
@@ -159,7 +160,7 @@ class Matching(AdjustingMethod):
             fit = replace(self._match(sample, task, None), gauge=Auto(), eligible=sample)
         else:
             found = scored(sample, model, task)
-            fit = self._match(found.sample, task, found.score).scored(found)
+            fit = self._match(found.sample, task, _exact(found)).scored(found)
         # Calipers and exact columns narrow the target, so positivity is judged on what they leave.
         return replace(fit, eligible=None) if self._rules else fit
 
@@ -312,3 +313,12 @@ def _imbalance(fit: MatchedFit) -> str:
         "The matches balance almost nothing, because they take most rows of the other group: "
         f"the standardised difference in {term} is {after[term]:.2f}, and was {before[term]:.2f}."
     )
+
+
+def _exact(found: Scored) -> Fitted:
+    """The score after one more step, since in a large sample its last digits decide the matches."""
+    sample, score = found.sample, found.score
+    if not isinstance(score, Glm) or score.corrects or sample.pilot.n == sample.n:
+        return score
+    (exact,) = fit_glms(sample, score.basis, [score.response], [score.coef], like=[score])
+    return replace(score, coef=exact.coef)
