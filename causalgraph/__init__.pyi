@@ -16,13 +16,13 @@ from .errors import OverlapError as OverlapError
 from .errors import OverlapWarning as OverlapWarning
 from .estimators.aipw import DoublyRobust as DoublyRobust
 from .estimators.aipw import Weighting as Weighting
-from .estimators.comparison import compare as compare
 from .estimators.dose_response import dose_response as dose_response
 from .estimators.effect import Effect as Effect
+from .estimators.effect import compare as compare
 from .estimators.entropy import EntropyBalancing as EntropyBalancing
 from .estimators.estimate import estimate as estimate
+from .estimators.imputation import pool as pool
 from .estimators.matching import Matching as Matching
-from .estimators.pooling import pool as pool
 from .estimators.propensity import propensity as propensity
 from .estimators.regression import Regression as Regression
 from .estimators.stratification import Conditioning as Conditioning

@@ -294,7 +294,7 @@ class Completed(Source):
     """A source in memory with some columns replaced: one imputation of their blanks."""
 
     source: Source
-    columns: Mapping[str, pd.Series[Any]]
+    columns: Mapping[str, pd.Series[Any]]  # none of them a view of the user's data
     blanks: tuple[str, ...] = ()  # in words, such as "income (62 blanks)"
 
     def table(
@@ -303,7 +303,8 @@ class Completed(Source):
         table = self.source.table(columns, optional, identifiers, local)
         assert table.held is not None
         series = {name: self.columns.get(name, table.held[name]) for name in table.columns}
-        return replace(table, rows=Partition(series))
+        is_shared = table.is_shared and not {*series} <= {*self.columns, *identifiers}
+        return replace(table, rows=Partition(series), is_shared=is_shared)
 
     def narrowed(self, columns: Names) -> Source:
         return replace(self, source=self.source.narrowed(columns))

@@ -15,7 +15,6 @@ import pandas as pd
 from causalgraph.data.block import Block, ByRow, Floats, Largest, sums_by
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.chances import TARGETS, Target, chances, in_arm, recalibrated
-from causalgraph.display import plots
 from causalgraph.display.text import Printable
 from causalgraph.errors import Caveat, OverlapError, advised, listing
 from causalgraph.models.fitted import Fitted
@@ -180,6 +179,8 @@ class Overlap(Printable):
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each group's scores."""
+        from causalgraph.display import plots
+
         return plots.overlap(self.histogram, ax)
 
 

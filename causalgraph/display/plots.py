@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import io
+import re
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from causalgraph.display.axes import CONTROL, MUTED, TREATED, axes, label
+from causalgraph.display import CONTROL, MUTED, TREATED
 from causalgraph.errors import MethodError
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
 
 Array = NDArray[Any]
@@ -22,6 +26,56 @@ _MOST_TICKS = 5
 _LEAST_FOR_A_LINE = 5
 _BINS = 20
 _MOST_STEPS = 600
+_GUIDE: dict[str, Any] = {"color": MUTED, "linewidth": 0.8}  # a line of reference
+_ABOVE: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "frameon": False}
+_SVG_WIDTH = 5.0  # inches: narrow, so that the lettering can still be read when a phone shrinks it
+_LETTERS_PER_INCH = 14
+_SVG_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "causalgraph",
+    "font.size": 9.5,
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "axes.edgecolor": "#777777",
+}
+
+
+def axes(ax: Axes | None, height: float = 3.6) -> Axes:
+    """The caller's axes, or new ones of this height in inches."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(figsize=(6.4, height), layout="constrained")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def label(text: object, width: int = 40) -> str:
+    """A user's name as a label: wrapped, and never read as matplotlib's mathematics."""
+    return textwrap.fill(str(text), width, max_lines=3, placeholder="…").replace("$", r"\$")
+
+
+def as_svg(plot: Callable[[Axes], object], height: float = 3.0) -> str:
+    """What `plot` draws on given axes, as an `<svg>` element that has the same bytes every time.
+
+    Its text stays text, and pyplot's state is never touched.
+    """
+    from matplotlib import style, ticker
+    from matplotlib.figure import Figure
+
+    with style.context(["default", _SVG_STYLE]), warnings.catch_warnings():
+        # The browser draws the letters, so it does not matter which of them matplotlib lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure((_SVG_WIDTH, height), layout="constrained")
+        plot(ax := figure.add_subplot())
+        for axis, inches in [(ax.xaxis, _SVG_WIDTH), (ax.yaxis, height)]:
+            text = axis.get_label_text().replace(r"\$", "$")
+            axis.set_label_text(label(text, int(_LETTERS_PER_INCH * (inches - 1))))
+        if isinstance(ax.yaxis.get_major_locator(), ticker.FixedLocator):
+            figure.set_figheight(_list_height([tick.get_text() for tick in ax.get_yticklabels()]))
+        figure.savefig(file := io.StringIO(), format="svg", metadata={"Date": None})
+    # A page needs no prologue or metadata, and the groups' ids would recur in it.
+    svg = file.getvalue()
+    return re.sub(r'(?s)<metadata>.*?</metadata>|(?<=<g) id="[^"]*"', "", svg[svg.index("<svg") :])
 
 
 def balance(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -30,12 +84,12 @@ def balance(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     shown = table.iloc[np.argsort(-worst, kind="stable")[:_MOST_TERMS]]
     ax, rows = _listed(ax, shown.index)
     ax.axvspan(-0.1, 0.1, color=MUTED, alpha=0.12, linewidth=0)
-    ax.axvline(0, color=MUTED, linewidth=0.8)
+    ax.axvline(0, **_GUIDE)
     ax.plot(shown["smd_before"], rows, "o", color=MUTED, fillstyle="none", label="before")
     ax.plot(shown["smd_after"], rows, "o", color=CONTROL, label="after")
     cut = f" (worst {len(shown)} of {len(table)})" if len(shown) < len(table) else ""
     ax.set_xlabel(f"Standardised difference{cut}")
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+    ax.legend(ncols=2, **_ABOVE)
     return ax
 
 
@@ -45,13 +99,12 @@ def overlap(histogram: pd.DataFrame, ax: Axes | None = None) -> Axes:
     edges = np.append(histogram.index, 2 * histogram.index[-1] - histogram.index[-2])
     for place, (arm, shares) in enumerate(histogram.items()):
         colour = (CONTROL, TREATED)[place] if place < 2 else None
-        ax.stairs(
-            shares, edges, fill=place < 2, alpha=0.55, color=colour, label=" " + label(arm, 50)
-        )
+        name = " " + label(arm, 50)  # a legend leaves out a label that starts with an underscore
+        ax.stairs(shares, edges, fill=place < 2, alpha=0.55, color=colour, label=name)
     ax.set(xlabel=label(histogram.index.name, 55), ylabel="Share of rows")
     are_short = sum(len(str(arm)) + 6 for arm in histogram) < 50
     columns = histogram.shape[1] if are_short else 1
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=columns, frameon=False)
+    ax.legend(ncols=columns, **_ABOVE)
     return ax
 
 
@@ -61,7 +114,7 @@ def forest(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     if len(scales) > 1:
         raise MethodError(f"Effects on the scales {scales} cannot share an axis. Plot each apart.")
     ax, rows = _listed(ax, table.index)
-    ax.axvline(int(is_ratio := scales[0].endswith("ratio")), color=MUTED, linewidth=0.8)
+    ax.axvline(int(is_ratio := scales[0].endswith("ratio")), **_GUIDE)
     if is_ratio:
         ax.set_xscale("log")
         ax.xaxis.set_major_formatter("{x:g}")
@@ -77,7 +130,7 @@ def forest(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def list_height(labels: list[str]) -> float:
+def _list_height(labels: list[str]) -> float:
     """The inches that a plot needs for one row beside each of these labels."""
     return 1.0 + float(_row_heights(labels).sum())
 
@@ -90,7 +143,7 @@ def _listed(ax: Axes | None, names: pd.Index[str]) -> tuple[Axes, NDArray[np.flo
     labels = [label(name, 28) for name in names]
     heights = _row_heights(labels)
     rows = heights.cumsum() - heights / 2
-    ax = axes(ax, list_height(labels))
+    ax = axes(ax, _list_height(labels))
     ax.set_yticks(rows, labels)
     ax.set_ylim(heights.sum() + 0.03, -0.03)
     return ax, rows
@@ -118,7 +171,7 @@ def curve(table: pd.DataFrame, outcome: str, is_dose: bool, ax: Axes | None = No
 def effects_along(table: pd.DataFrame, outcome: str, is_number: bool, ax: Axes | None) -> Axes:
     """The effect by the levels or values of a column."""
     ax = curve(table, outcome, is_number, ax)
-    ax.axhline(0, color=MUTED, linewidth=0.8)
+    ax.axhline(0, **_GUIDE)
     ax.set_ylabel(label(f"Effect on {outcome}"))
     return ax
 
@@ -139,9 +192,8 @@ def risk_curves(
 ) -> Axes:
     """Each `arm`'s `risk` by `time` as steps, in a band from `low` to `high`; the control first."""
     ax = axes(ax)
-    for (arm, own), colour in zip(
-        table.groupby("arm", sort=False), (CONTROL, TREATED), strict=True
-    ):
+    arms = table.groupby("arm", sort=False)
+    for (arm, own), colour in zip(arms, (CONTROL, TREATED), strict=True):
         shown = own.iloc[np.unique(np.linspace(0, len(own) - 1, _MOST_STEPS).round().astype(int))]
         time, risk, low, high = shown[["time", "risk", "low", "high"]].to_numpy().T
         ax.fill_between(time, low, high, step="post", color=colour, alpha=0.2, linewidth=0)
@@ -157,13 +209,13 @@ def event_study(events: pd.DataFrame, outcome: str, ax: Axes | None = None) -> A
     ax = axes(ax)
     if "band_low" in events:
         band = events["band_low"], events["band_high"]
-        style: dict[str, Any] = {"color": MUTED, "alpha": 0.3, "linewidth": 5}
-        ax.vlines(events.index, *band, label="band for all periods at once", **style)
-        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
+        name = "band for all periods at once"
+        ax.vlines(events.index, *band, label=name, color=MUTED, alpha=0.3, linewidth=5)
+        ax.legend(**_ABOVE)
     if np.isinf(events["low"]).any():
         ax.set_title("The intervals are unbounded, and not drawn", fontsize="medium")
-    ax.axhline(0, color=MUTED, linewidth=0.8)
-    ax.axvline(-0.5, color=MUTED, linewidth=0.8, linestyle=":")
+    ax.axhline(0, **_GUIDE)
+    ax.axvline(-0.5, linestyle=":", **_GUIDE)
     is_after = events.index >= 0
     for part, colour in ((events[~is_after], CONTROL), (events[is_after], TREATED)):
         bounded = part[np.isfinite(part["low"])]
@@ -189,7 +241,7 @@ def placebo_gaps(
 ) -> Axes:
     """The treated units' gap over those of the placebos, which have a column each."""
     ax, x = _timeline(ax, gap.index, start)
-    ax.axhline(0, color=MUTED, linewidth=0.8)
+    ax.axhline(0, **_GUIDE)
     lines = ax.plot(x, placebos.to_numpy(), color=MUTED, alpha=0.3, linewidth=0.7)
     (own,) = ax.plot(x, gap.to_numpy(), color=TREATED, linewidth=2)
     ax.set_ylabel(label(f"Gap in {outcome}"))
@@ -206,7 +258,7 @@ def _timeline(ax: Axes | None, times: pd.Index[Any], start: int) -> tuple[Axes, 
     else:
         x, step = np.arange(len(times)), -(-len(times) // _MOST_TICKS)
         ax.set_xticks(x[::step], [label(time, 12) for time in times.astype(str)[::step]])
-    ax.axvline(x[start - 1 : start + 1].mean(), color=MUTED, linewidth=0.8, linestyle=":")
+    ax.axvline(x[start - 1 : start + 1].mean(), linestyle=":", **_GUIDE)
     ax.set_xlabel(label(times.name))
     return ax, x
 
@@ -230,7 +282,7 @@ def stage(x: Array, y: Array, weight: Array, names: tuple[str, str], ax: Axes | 
     ax = axes(ax)
     xs, ys = bin_means(x, y, weight)
     slope = (weight * x) @ y / (weight @ x**2)
-    ax.axhline(0, color=MUTED, linewidth=0.8)
+    ax.axhline(0, **_GUIDE)
     ax.plot(xs[[0, -1]], slope * xs[[0, -1]], color=TREATED)
     ax.plot(xs, ys, "o", color=CONTROL)
     ax.set(xlabel=label(names[0], 70), ylabel=label(names[1]))
@@ -248,6 +300,6 @@ def discontinuity(
     for points, curve, colour in zip(means, fits, (CONTROL, TREATED), strict=True):
         ax.plot(*points, "o", color=colour, alpha=0.6, markersize=4)
         ax.plot(*curve, color=colour, linewidth=2)
-    ax.axvline(fits[0][0][0], color=MUTED, linewidth=0.8, linestyle="--")
+    ax.axvline(fits[0][0][0], linestyle="--", **_GUIDE)
     ax.set(xlabel=label(names[0], 70), ylabel=label(names[1]))
     return ax

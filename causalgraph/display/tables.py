@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from causalgraph.display import plots
 from causalgraph.display.text import Printable
 
 if TYPE_CHECKING:
@@ -21,10 +20,8 @@ class Captioned(Printable, pd.DataFrame):
         self.attrs["caption"] = caption
 
     def sections(self) -> list[str | pd.DataFrame]:
-        return [
-            pd.DataFrame(self) if len(self) else "The table has no rows.",
-            self.attrs["caption"],
-        ]
+        body = pd.DataFrame(self) if len(self) else "The table has no rows."
+        return [body, self.attrs["caption"]]
 
 
 class BalanceTable(Captioned):
@@ -32,6 +29,8 @@ class BalanceTable(Captioned):
 
     def plot(self, ax: Axes | None = None, **_: Any) -> Axes:  # type: ignore[override]
         """Draw the standardised differences."""
+        from causalgraph.display import plots
+
         return plots.balance(self, ax)
 
 
@@ -40,4 +39,6 @@ class EffectTable(Captioned):
 
     def plot(self, ax: Axes | None = None, **_: Any) -> Axes:  # type: ignore[override]
         """Draw a forest plot."""
+        from causalgraph.display import plots
+
         return plots.forest(self, ax)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import textwrap
+from collections import Counter
+from collections.abc import Iterable
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -61,9 +63,18 @@ def p_is(value: float) -> str:
     return f"p = {value:.2g}" if value >= 1e-15 else "p < 1e-15"
 
 
-def table_html(table: pd.DataFrame) -> str:
-    """A frame as an HTML table, with all of its text escaped."""
-    return table.to_html(float_format=number, na_rep="", border=0)
+def numbered(names: Iterable[str]) -> list[str]:
+    """The names, with a number after each one that recurs.
+
+    >>> numbered("aba")
+    ['a', 'b', 'a (2)']
+    """
+    seen: Counter[str] = Counter()
+    found = []
+    for name in names:
+        seen[name] += 1
+        found.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return found
 
 
 class Printable:
@@ -88,7 +99,7 @@ class Printable:
         return "\n".join(
             f'<p style="white-space: pre-wrap">{escape(part)}</p>'
             if isinstance(part, str)
-            else table_html(part)
+            else part.to_html(float_format=number, na_rep="", border=0)
             for part in self.sections()
         )
 

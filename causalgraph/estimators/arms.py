@@ -18,9 +18,8 @@ from causalgraph.display.tables import BalanceTable
 from causalgraph.display.text import number
 from causalgraph.errors import Caveat, Message, MethodError, advised
 from causalgraph.estimators.adjustment import AdjustedEffect, AdjustedFit
-from causalgraph.estimators.descriptive import for_few_events
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.method import Options
+from causalgraph.estimators.method import Options, for_few_events
 from causalgraph.estimators.propensity import Propensity
 from causalgraph.estimators.scores import Scored, fit_score
 from causalgraph.inference.covariance import Covariance

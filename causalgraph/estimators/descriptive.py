@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats, sums_by
+from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.chances import in_arm
 from causalgraph.display.tables import Captioned
 from causalgraph.display.text import decimals, fixed
-from causalgraph.estimators.method import Fit, Options
+from causalgraph.estimators.method import Fit, Options, for_few_events
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.estimates import Estimates
-from causalgraph.inference.intervals import Interval, newcombe, quantile, wald, wilson
+from causalgraph.inference.intervals import Interval, quantile, wilson
 from causalgraph.parallel import cached_property
 
 MOST_LEVELS = 30  # a category with more is only counted, since its levels may name people
@@ -50,25 +51,15 @@ def _recorded(block: Block) -> Floats:
     return in_arm(block, 2) * (block.w * (block.r > 0))
 
 
-def for_few_events(fit: Fit, usual: Interval, covariance: Covariance, options: Options) -> Interval:
-    """The interval of a difference between a fit's first two values, if they are risks."""
-    if not fit.sample.is_binary or options.is_ratio:
-        return usual
-    if not (fit.sample.is_clustered or covariance.strata):  # a risk implies its own variance
-        usual = wald(usual.value, usual.se, options.level)
-    arms, sizes = covariance.matrix[1:, 1:], covariance.effective_rows[:2]
-    return newcombe(usual, fit.values[:2], arms, sizes, options.level)
-
-
 def arms_table(
-    fit: Fit, crude: Fit, places: tuple[int, int], level: float, is_risk: bool
+    fit: Fit, crude: Fit, means: Iterable[tuple[int, Covariance, int]], level: float, is_risk: bool
 ) -> pd.DataFrame:
-    """The two arms' counts, with their crude means and the values at `places` in the fit."""
+    """The two arms' counts, with their crude means and the fit's adjusted ones."""
     sample, rows = fit.sample, []
-    for arm, place in enumerate(places):
-        value, spread = fit.values[place], fit.covariance(np.eye(len(fit.values))[place])
-        se, is_normal = spread.se[0], is_risk and not (sample.is_clustered or spread.strata)
-        reach = quantile(level, np.inf if is_normal else spread.df[0])
+    for arm, (place, spread, at) in enumerate(means):
+        value, se = fit.values[place], spread.se[at]
+        is_normal = is_risk and not (sample.is_clustered or spread.strata)
+        reach = quantile(level, np.inf if is_normal else spread.df[at])
         low, high = value - reach * se, value + reach * se
         if is_risk and 0 <= value <= 1:
             size = spread.effective_rows[min(arm, len(spread.effective_rows) - 1)]
@@ -131,20 +122,21 @@ def _moments(sample: Sample, weights: ByRow) -> tuple[Floats, Floats, Floats]:
     widths = {name: len(sample.levels.get(name, ())) for name in sample.covariates}
 
     def part(block: Block) -> tuple[Floats, Floats]:
-        weight = weights(block) * np.ones(len(block))
-        found = [np.empty((3, 0, count))]
+        arms = in_arm(block, count)
+        weight, found = arms * weights(block), [np.empty((3, 0, count))]
         for name, width in widths.items():
             values = block.columns[name]
             if not width:
-                ones = np.where((values == 0) | (values == 1), values, np.nan)
+                is_flag = ((values == 0) | (values == 1)).all()
+                ones = np.dot(arms, values) if is_flag else np.full(count, np.nan)
                 centred = values - centres[name]
-                terms = np.array([ones, weight * centred, weight * centred**2])
-                found.append(sums_by(block.t, terms, count)[:, None])
+                sums = ones, np.dot(weight, centred), np.dot(weight, centred**2)
+                found.append(np.array(sums)[:, None])
             elif width <= MOST_LEVELS:
-                terms = np.array([np.ones(len(block)), weight, weight])
-                cells = values.astype(int) * count + block.t
-                found.append(sums_by(cells, terms, width * count).reshape(3, width, count))
-        return np.hstack(found), sums_by(block.t, np.array([weight, weight**2]), count)
+                cells, own = values.astype(int) * count + block.t, weight.sum(axis=0)
+                rows, total = (np.bincount(cells, each, width * count) for each in (None, own))
+                found.append(np.reshape([rows, total, total], (3, width, count)))
+        return np.hstack(found), np.array([weight.sum(axis=1), np.vecdot(weight, weight)])
 
     (ones, sums, squares), (total, weight_squares) = sample.sum(part)
     total = np.where(total == 0, np.nan, total)

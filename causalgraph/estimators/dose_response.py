@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -33,18 +34,23 @@ from causalgraph.errors import (
 from causalgraph.estimators.adjustment import AdjustedFit, AdjustingMethod
 from causalgraph.estimators.arms import ArmFit
 from causalgraph.estimators.dose import DoseFit
-from causalgraph.estimators.effect import remarks
-from causalgraph.estimators.estimate import judge_positivity
-from causalgraph.estimators.flow import not_eligible, require_baseline
-from causalgraph.estimators.imputation import completed, offering_imputation
-from causalgraph.estimators.method import Method, Missing, Options, Request, as_doses
+from causalgraph.estimators.effect import not_eligible, remarks
+from causalgraph.estimators.estimate import judge_positivity, offering_imputation
+from causalgraph.estimators.imputation import each_imputation, pooled_means
+from causalgraph.estimators.method import (
+    Method,
+    Missing,
+    Options,
+    Request,
+    among_eligible,
+    as_doses,
+    require_baseline,
+)
 from causalgraph.estimators.methods import MethodName, method_for
 from causalgraph.estimators.scores import Task
-from causalgraph.estimators.subgroups import among_eligible
 from causalgraph.identification import Estimand
 from causalgraph.inference.covariance import Covariance
 from causalgraph.inference.intervals import quantile, wilson
-from causalgraph.inference.pooling import pooled_means
 from causalgraph.values import Result, plain
 
 if TYPE_CHECKING:
@@ -170,10 +176,11 @@ def dose_response(
     require_baseline(request.estimand, request.options)
     named = _named(at)
     with offering_imputation(request):
-        requests = completed(request, lambda each: _rows(each, chosen, named))
-        curves = [
-            _curve(e, chosen, named) for e in (requests if missing == "impute" else [request])
-        ]
+        if missing == "impute":
+            rows = partial(_rows, method=chosen, named=named)
+            curves = each_imputation(request, rows, lambda each, _: _curve(each, chosen, named))
+        else:
+            curves = [_curve(request, chosen, named)]
     result = curves[0] if len(curves) == 1 else _pooled(request, curves)
     warn_of(result.caveats)
     return result

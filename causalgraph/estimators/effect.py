@@ -1,18 +1,21 @@
-"""The result of every method, and a table of several."""
+"""The result of every method, and the comparison of several."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from causalgraph.data.block import ByRow
+from causalgraph.data.sample import Sample
+from causalgraph.data.schema import Tally, survey
+from causalgraph.data.source import criteria_of
 from causalgraph.display.tables import BalanceTable, Captioned, EffectTable
-from causalgraph.display.text import Printable, decimals, fixed, number, p_is
+from causalgraph.display.text import Printable, decimals, fixed, number, numbered, p_is
 from causalgraph.errors import (
     CausalGraphError,
     Caveat,
@@ -21,11 +24,9 @@ from causalgraph.errors import (
     prefixed,
     require_choice,
 )
-from causalgraph.estimators.descriptive import CrudeFit, arms_table, table_one
-from causalgraph.estimators.flow import blanks_of, flow_of, not_eligible
 from causalgraph.estimators.method import Fit, Method, Request
 from causalgraph.inference.covariance import Covariance
-from causalgraph.inference.intervals import Interval, wald
+from causalgraph.inference.intervals import WALD, Interval, equality_p_value, holm, quantile, wald
 from causalgraph.parallel import cached_property
 from causalgraph.values import FrozenDict, Result, plain
 
@@ -63,9 +64,7 @@ class Effect(Printable, Result):
     notes: tuple[str, ...] = ()  # what a reader should know of this result
     caveats: tuple[Caveat, ...] = ()  # the same, and also raised as warnings
     related: Mapping[str, Effect | CausalGraphError] = field(default_factory=dict)
-    groups: Mapping[Any, Effect] = field(default_factory=FrozenDict)
-    # For each column of `by`, that of the test that its groups' effects are equal.
-    groups_p_values: Mapping[str, float] = field(default_factory=FrozenDict)
+    subgroups: Mapping[str, Mapping[Any, Effect]] = field(default_factory=dict)  # by column, level
     imputed: tuple[Effect, ...] = ()  # if it is pooled, the effect in each completed data set
 
     if TYPE_CHECKING:  # what the effects of particular designs add, for editors and type checkers
@@ -169,8 +168,8 @@ class Effect(Printable, Result):
     @property
     def n_dropped(self) -> int:
         """The number of rows left out, for any of the reasons in `flow`."""
-        counts_rows: bool = self.estimand.strategy != "longitudinal"
-        return self.fit.n_dropped + not_eligible(self.request) * counts_rows
+        counts_units = self.estimand.strategy == "longitudinal"
+        return self.fit.n_dropped + (0 if counts_units else not_eligible(self.request))
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -185,12 +184,33 @@ class Effect(Printable, Result):
     @property
     def flow(self) -> pd.DataFrame:
         """The rows read, left out for each reason, and used, with how many are `left` each time."""
-        return flow_of(self.request, self.fit)
+        request, fit = self.request, self.fit
+        given = self._given
+        criteria = [] if request.subgroup else criteria_of(request.source)
+        lost = {f"not eligible (needs: {each.words})": each.counts[1] for each in criteria}
+        if criteria and (repeats := criteria[-1].counts[0] - fit.n - fit.n_dropped):
+            lost["further rows of a unit"] = repeats
+        unusable = incomplete = min(given.n_given - given.n, fit.n_dropped)
+        if unusable and given.is_weighted:
+            is_dropping = request.options.missing == "drop"
+            incomplete = min(given.n_given - _tallies(request)[0], unusable) * is_dropping
+        is_restricted = getattr(fit, "restrictions", ())
+        rest = "trimmed or unmatched" if is_restricted else "not used by the method"
+        dropped = {"with missing values": incomplete, "with a weight of 0": unusable - incomplete}
+        dropped[rest] = fit.n_dropped - unusable
+        lost |= {step: rows for step, rows in dropped.items() if rows}
+        steps = {"read": (left := fit.n + sum(lost.values()), left)}
+        for step, rows in lost.items():
+            left -= rows
+            steps[step] = rows, left
+        steps["used"] = left, left
+        return pd.DataFrame(list(steps.values()), pd.Index(steps, name="step"), ["rows", "left"])
 
     @property
     def missing(self) -> pd.Series[int]:
         """The number of missing values in each of the study's columns, among the eligible rows."""
-        return blanks_of(self.request)
+        tallies = _tallies(self.request)[1]
+        return pd.Series({name: each.missing for name, each in tallies.items()}, name="missing")
 
     @property
     def clusters(self) -> tuple[int, ...]:
@@ -198,6 +218,19 @@ class Effect(Printable, Result):
         if self.request.options.cluster is None:
             return ()
         return self.covariance.clusters or (len(set(self.fit.sample.gather(lambda b: b.cluster))),)
+
+    @property
+    def groups(self) -> Mapping[Any, Effect]:
+        """The effect by level of `by`; by column and level, if `by` is a list."""
+        is_one = isinstance(self.request.options.by, str)
+        found = {(level if is_one else (column, level)): e for column, level, e in self._groups()}
+        return FrozenDict(found)
+
+    @cached_property
+    def groups_p_values(self) -> Mapping[str, float]:
+        """For each column of `by`, the p-value of the test that its groups' effects are equal."""
+        tested = {column: each for column, each in self.subgroups.items() if len(each) > 1}
+        return FrozenDict({column: _equality(each.values()) for column, each in tested.items()})
 
     @property
     def groups_p_value(self) -> float | None:
@@ -259,13 +292,15 @@ class Effect(Printable, Result):
     @property
     def arms(self) -> pd.DataFrame:
         """For the control and the treated: rows, events, and the crude and the adjusted mean."""
-        crude = self._crude
+        from causalgraph.estimators.descriptive import arms_table
+
+        self._require_arms()
         if self.mean_places is None:
             raise MethodError(
                 f"{type(self.method).__name__} gives one contrast, and no adjusted mean for each "
                 "level. Its crude contrast is .unadjusted."
             )
-        table = arms_table(self.fit, crude, self.mean_places, self.level, self._is_risk)
+        table = arms_table(self.fit, self._crude, self._mean_errors(), self.level, self._is_risk)
         table[["low", "high"]] = table[["low", "high"]].clip(*self._mean_bounds)
         return Captioned(table, f"{self.measure}, before (crude) and after (value) adjustment.")
 
@@ -280,10 +315,11 @@ class Effect(Printable, Result):
 
     def table_one(self) -> pd.DataFrame:
         """The covariates by level, their missing values, and their balance before and after."""
+        from causalgraph.estimators.descriptive import table_one
+
         self._require_arms()
-        given = getattr(self.fit, "given", None) or self.fit.sample
-        names = [name for name in given.covariates if name in self.estimand.adjustment]
-        given, used = (replace(each, covariates=tuple(names)) for each in (given, self.fit.sample))
+        names = [name for name in self._given.covariates if name in self.estimand.adjustment]
+        given, used = (each.with_covariates(names) for each in (self._given, self.fit.sample))
         return table_one(given, used, self._balancing_weights(), self.missing)
 
     @property
@@ -339,17 +375,14 @@ class Effect(Printable, Result):
         return self.method.describe()
 
     def sections(self) -> list[str | pd.DataFrame]:
-        se = "standard error" + " of the logarithm" * self.request.options.is_ratio
-        excluded = not_eligible(self.request)
+        se = "standard error" + (" of the logarithm" if self.request.options.is_ratio else "")
+        rows = self.fit.rows_in_words()
+        if excluded := not_eligible(self.request):
+            rows += f", {excluded:,} not eligible"
+        method = f"{type(self.method).__name__}, target {self.target}"
         parts: list[str | pd.DataFrame] = [
             self.sentence(),
-            Message(
-                f"  {type(self.method).__name__}, target {self.target}: {se} {number(self.se)}, "
-                f"{p_is(self.p_value)}; {self.fit.rows_in_words()}"
-                + f", {excluded:,} not eligible" * bool(excluded)
-                + ".",
-                "",
-            ),
+            Message(f"  {method}: {se} {number(self.se)}, {p_is(self.p_value)}; {rows}.", ""),
             *self._design_in_words(),
             *(prefixed("  ", note) for note in (*self.caveats, *self.notes)),
         ]
@@ -409,13 +442,30 @@ class Effect(Printable, Result):
                 "it has no arms, crude contrast or Table 1. Print it, or plot it."
             )
 
+    def _mean_errors(self) -> Iterator[tuple[int, Covariance, int]]:
+        """For each arm's mean: its place in the fit, a covariance, and its place in that."""
+        fit, used = self.fit, np.flatnonzero(self.fit.contrast(self.scale)[1]).tolist()
+        for place in self.mean_places or ():
+            # A network's dependence is measured for one estimate at a time.
+            if place in used and not getattr(fit, "dependence", None):
+                yield place, self.covariance, 1 + used.index(place)
+            else:
+                yield place, fit.covariance(np.eye(len(fit.values))[place]), 0
+
     def _balancing_weights(self) -> ByRow | None:
         return None
 
     @cached_property
     def _crude(self) -> Fit:
+        from causalgraph.estimators.descriptive import CrudeFit
+
         self._require_arms()
         return CrudeFit.of(self.fit.sample)
+
+    @property
+    def _given(self) -> Sample:
+        """The rows before any trimming or matching."""
+        return getattr(self.fit, "given", None) or self.fit.sample
 
     @property
     def _mean_bounds(self) -> tuple[float, float]:
@@ -454,10 +504,11 @@ class Effect(Printable, Result):
 
     def named_groups(self) -> dict[str, Effect]:
         """The `groups` by names such as "sex = 1"."""
-        by = self.request.options.by
-        keys = [(by, key) if isinstance(by, str) else key for key in self.groups]
-        names = [f"{self.request.options.label(column)} = {level}" for column, level in keys]
-        return dict(zip(names, self.groups.values(), strict=True))
+        label = self.request.options.label
+        return {f"{label(column)} = {level}": each for column, level, each in self._groups()}
+
+    def _groups(self) -> list[tuple[str, Any, Effect]]:
+        return [(column, *item) for column, each in self.subgroups.items() for item in each.items()]
 
     def _design_in_words(self) -> list[str]:
         """A line on any clusters and strata."""
@@ -467,10 +518,48 @@ class Effect(Printable, Result):
         return [f"  The rows lie in {' in '.join(counts)}."] * bool(counts)
 
 
+def not_eligible(request: Request) -> int:
+    """How many rows `where` left out. A subgroup counts only its own rows."""
+    return 0 if request.subgroup else sum(each.counts[1] for each in criteria_of(request.source))
+
+
+def _tallies(request: Request) -> tuple[int, dict[str, Tally]]:
+    """The number of complete rows, and the tally of each of the study's columns."""
+    options = request.options
+    named = [*request.estimand.columns, options.duration, options.weights, *options.design_columns]
+    names = list(dict.fromkeys(filter(None, named)))
+    table = (request.subgroup or request.source).table(names, identifiers=options.design_columns)
+    return survey(table, names, ())[1:]
+
+
 def remarks(request: Request, notes: Iterable[str], caveats: Iterable[Caveat]) -> dict[str, Any]:
     """The options, notes and caveats, as every result's `to_dict` ends."""
     options = request.options.as_keywords()
     return {"options": options, "notes": list(notes), "caveats": list(caveats)}
+
+
+def compare(effects: Iterable[Effect] | Mapping[Any, Effect]) -> EffectTable:
+    """One frame of several effects, labelled by what differs between them or by a dict's keys.
+
+    Its `.plot()` is a forest plot. If each is of another outcome, `p_adjusted` is Holm's p-value.
+
+    >>> data = pd.DataFrame({"t": [0, 0, 0, 1, 1, 1], "y": [1, 2, 3, 4, 5, 6]})
+    >>> estimand = cg.identify(cg.Graph("t -> y"), "t", "y")
+    >>> table = cg.compare([cg.estimate(estimand, data, m) for m in ("weighting", "regression")])
+    >>> table["value"].round(6).to_dict()
+    {'weighting': 3.0, 'regression': 3.0}
+    """
+    given = effects.values() if isinstance(effects, Mapping) else effects
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not listed or not all(isinstance(each, Effect) for each in listed):
+        raise MethodError("compare takes a list or dict of the effects that estimate returns.")
+    if not isinstance(effects, Mapping):
+        effects = dict(zip(numbered(_labels(listed)), listed, strict=True))
+    table = effect_table(effects)
+    if adjusted := adjusted_p_values(listed):
+        table.insert(5, "p_adjusted", adjusted)
+        table.attrs["caption"] += " p_adjusted allows for the number of outcomes (Holm)."
+    return table
 
 
 def effect_table(effects: Mapping[Any, Effect]) -> EffectTable:
@@ -495,3 +584,57 @@ def effect_table(effects: Mapping[Any, Effect]) -> EffectTable:
     if len(set(questions)) > 1:
         table["effect_of"] = questions
     return EffectTable(table, caption)
+
+
+def adjusted_p_values(effects: Sequence[Effect]) -> list[float]:
+    """Holm's p-values, if the effects are of several outcomes, one each; else none."""
+    is_family = 1 < len(effects) == len({each.estimand.outcome for each in effects})
+    return holm([each.p_value for each in effects]) if is_family else []
+
+
+def _labels(effects: Sequence[Effect]) -> list[str]:
+    """What tells each effect from the others, or else its method."""
+    facets = [_facets(each) for each in effects]
+    differing = [key for key in facets[0] if len({each[key] for each in facets}) > 1]
+    if all(each.request.options.target == each.request.method.default_target() for each in effects):
+        differing = [key for key in differing if key != "target"]  # it came with the method
+    return [", ".join(filter(None, map(each.get, differing))) or each["method"] for each in facets]
+
+
+def _facets(effect: Effect) -> dict[str, str]:
+    """What may tell an effect from others, each in a few words; nothing for an absent option."""
+    options = effect.request.options
+    named = {
+        "outcome": effect.outcome_label,
+        "method": effect.method.name,
+        "part": effect.noun,
+        "treatment": options.label(str(effect.estimand.treatment)),
+        "target": options.target,
+        "scale": effect.scale,
+    }
+    rest = {
+        key: "" if value is None or value == () else f"{key}={value}"
+        for key, value in options.as_keywords().items()
+        if key not in (*named, "labels", "by")
+    }
+    return named | rest
+
+
+def _equality(groups: Iterable[Effect]) -> float:
+    """The p-value of the test that these effects are equal."""
+    # A weak instrument's standard error is no guide, so its own interval stands in for it.
+    effects = [each for each in groups if np.isfinite(each.ci).all()]
+    if len(effects) < 2:
+        return 1.0
+    values, low, high = np.array([(each.value, *each.ci) for each in effects]).T
+    if effects[0].request.options.is_ratio:
+        values, low, high = np.log([values, low, high])
+    errors = [
+        each.se if each.interval == WALD else width / (2 * quantile(each.level, each.df))
+        for each, width in zip(effects, high - low, strict=True)
+    ]
+    shared = [c for each in effects if (c := each.covariance.by_cluster) is not None]
+    df = np.array([each.df for each in effects])
+    shared *= len(shared) == len(effects)
+    strata = max(1, *(each.covariance.strata for each in effects))
+    return equality_p_value(values, np.array(errors), df, shared, strata)

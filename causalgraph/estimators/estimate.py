@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -10,10 +11,11 @@ from typing import Any
 
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.positivity import Support
-from causalgraph.display.progress import progress, working
+from causalgraph.display.progress import working
 from causalgraph.errors import (
     CausalGraphError,
     Caveat,
+    DataError,
     Message,
     MethodError,
     listing,
@@ -22,8 +24,6 @@ from causalgraph.errors import (
     warn_of,
 )
 from causalgraph.estimators.effect import Effect
-from causalgraph.estimators.flow import require_baseline
-from causalgraph.estimators.imputation import completed, offering_imputation, reusable
 from causalgraph.estimators.method import (
     Analysis,
     Fit,
@@ -33,10 +33,10 @@ from causalgraph.estimators.method import (
     Request,
     Scale,
     TargetName,
+    among_eligible,
+    require_baseline,
 )
 from causalgraph.estimators.methods import MethodName, analysis_for, method_for
-from causalgraph.estimators.pooling import pooled
-from causalgraph.estimators.subgroups import Grouping, among_eligible
 from causalgraph.identification import Question
 from causalgraph.inference.intervals import wald
 from causalgraph.models.basis import MOST_DENSE_LEVELS
@@ -122,35 +122,21 @@ def answer(request: Request) -> Effect:
     require_baseline(request.estimand, request.options)
     if request.options.missing != "impute":
         return _answer(request, analysis_for(request))
-    effects: list[Effect] = []
-    analysis = None
-    requests = completed(request, lambda each: analysis_for(each).prepare(each))
-    for each in progress(requests, "Imputations", request.options.imputations):
-        effects.append(effect := _answer(each, analysis or analysis_for(each)))
-        analysis = analysis or reusable(each, effect.fit)
-        effect.fit.sample.rows.sum(lambda block: block.memo.clear())  # or memory would pile up
-    if len(effects) > 1:
-        return pooled(effects)
-    return effects[0]
+    from causalgraph.estimators.imputation import imputed_effect
+
+    return imputed_effect(request, _answer)
 
 
 def _answer(request: Request, analysis: Analysis) -> Effect:
-    """The effect and its groups, on data whose blanks need no imputing."""
+    """The effect and its subgroups, on data whose blanks need no imputing."""
     if getattr(analysis, "has_own_variance", False):
         _refuse_complex_design(request)
-    groupings = [Grouping.of(request, column) for column in request.options.groupings]
-    sample = analysis.prepare(request)
-    fit = analysis.fit(sample, request)
-    effect = conclude(request, among_eligible(fit, request))
-    for grouping in groupings:
-        groups: dict[Any, Effect | CausalGraphError] = {}
-        for level in progress(grouping.levels, "Groups"):
-            try:
-                groups[level] = conclude(*grouping.fit(request, fit, level))
-            except CausalGraphError as error:
-                groups[level] = error
-        effect = grouping.attached(effect, groups)
-    return effect
+    if request.options.groupings:
+        from causalgraph.estimators.subgroups import with_subgroups
+
+        return with_subgroups(request, analysis, conclude)
+    fit = analysis.fit(analysis.prepare(request), request)
+    return conclude(request, among_eligible(fit, request))
 
 
 def conclude(request: Request, fit: Fit) -> Effect:
@@ -190,6 +176,19 @@ def judge_positivity(
                 ways and f"These would work, each for another population: {ways}."
             )
     return tuple(support.caveat() for support in supports if support.is_thin)
+
+
+@contextmanager
+def offering_imputation(request: Request) -> Iterator[None]:
+    """Add imputation to the ways out of an error about blanks, where it would work."""
+    try:
+        yield
+    except DataError as error:
+        from causalgraph.estimators.imputation import can_impute
+
+        if can_impute(request, error.blank):
+            raise DataError(f"{error} Or pass missing='impute' to keep every row.") from None
+        raise
 
 
 def _remedies(request: Request, support: Support) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from numbers import Real
-from typing import Any, ClassVar, Literal, Protocol, get_args
+from typing import Any, ClassVar, Literal, Protocol, TypeVar, get_args
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ import pandas as pd
 from causalgraph.data.block import Floats
 from causalgraph.data.prepare import Reading, prepare
 from causalgraph.data.sample import Sample
-from causalgraph.data.source import Source, Subgroup
+from causalgraph.data.source import Source, Subgroup, criteria_of
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.errors import (
     CausalGraphError,
@@ -24,15 +24,17 @@ from causalgraph.errors import (
     require_choice,
     require_whole,
 )
+from causalgraph.identification import Estimand, adjustment_problem
 from causalgraph.inference.covariance import Covariance, sandwich
 from causalgraph.inference.estimates import Estimates, contrast
-from causalgraph.inference.intervals import Interval
+from causalgraph.inference.intervals import Interval, newcombe, wald
 from causalgraph.models.fitted import Fitted, Rows
 from causalgraph.values import snake_case
 
 TargetName = Literal["ate", "att", "atc", "ato", "weighted", "late", "local"]
 Scale = Literal["difference", "ratio", "odds_ratio", "rmst", "hazard_ratio"]
 Missing = Literal["error", "drop", "weight", "impute"]
+F = TypeVar("F", bound="Fit")
 
 MOST_IMPUTATIONS = 1000
 
@@ -330,3 +332,74 @@ def whose_rows(sample: Sample, options: Options) -> str:
         lacking = "complete data and a weight above 0" if sample.is_weighted else "complete data"
         text += f", among those with {lacking} ({dropped:,} rows dropped)"
     return f"{text}, weighted by {options.weights}" if sample.is_weighted else text
+
+
+def among_eligible(fit: F, request: Request, group: str | None = None) -> F:
+    """The fit, with a population that names the eligibility criteria and any subgroup."""
+    criteria = criteria_of(request.source)
+    clauses = [each.words for each in criteria]
+    if group:
+        return _restricted(fit, f"where {' and '.join([*clauses, group])}")
+    if not criteria:
+        return fit
+    notes = [
+        f"{blank:,} rows lack {each.column}, and so count as not eligible."
+        for each in criteria
+        if (blank := each.counts[2])
+    ]
+    excluded = sum(each.counts[1] for each in criteria)
+    clause = f"where {' and '.join(clauses)} ({excluded:,} rows were not eligible)"
+    return _restricted(replace(fit, notes=(*fit.notes, *notes)), clause)
+
+
+def _restricted(fit: F, clause: str) -> F:
+    """The fit, and those related to it, with a clause on their rows."""
+    related = {
+        name: _restricted(each, clause) if isinstance(each, Fit) else each
+        for name, each in fit.related.items()
+    }
+    return replace(fit, population=f"{fit.population}, {clause}", related=related)
+
+
+def require_baseline(estimand: Any, options: Options) -> None:
+    """Raise if choosing rows by the columns of `where` or `by` would bias the effect."""
+    estimand = getattr(estimand, "estimand", estimand)  # a network's, of one unit
+    chosen = list(options.where or ())
+    roles = {*getattr(estimand, "treatments", [estimand.treatment]), estimand.outcome}
+
+    def problem(columns: list[str]) -> str | None:
+        is_graphical = columns and isinstance(estimand, Estimand)
+        # A negative control need not be in the graph.
+        is_known = is_graphical and estimand.outcome in estimand.graph.nodes
+        return adjustment_problem(estimand, columns) if is_known else None
+
+    if named := [column for column in chosen if column in roles]:
+        raise MethodError(
+            f"where= names {named[0]!r}, the treatment or the outcome, and rows chosen by those "
+            "would bias the effect. To compare two of several levels, pass treated= and control=."
+        )
+    if why := problem(chosen):
+        raise MethodError(
+            f"where= would bias the effect: {why} Choose rows by something that was fixed before "
+            "the treatment."
+        )
+    for column in options.groupings:
+        if column in roles:
+            raise MethodError(
+                f"by={column!r} is the treatment or the outcome. Name another column."
+            )
+        if why := problem([*chosen, column]):
+            raise MethodError(
+                f"by={column!r} would bias the effects within its levels: {why} "
+                "Group by something that was fixed before the treatment."
+            )
+
+
+def for_few_events(fit: Fit, usual: Interval, covariance: Covariance, options: Options) -> Interval:
+    """The interval of a difference between a fit's first two values, if they are risks."""
+    if not fit.sample.is_binary or options.is_ratio:
+        return usual
+    if not (fit.sample.is_clustered or covariance.strata):  # a risk implies its own variance
+        usual = wald(usual.value, usual.se, options.level)
+    arms, sizes = covariance.matrix[1:, 1:], covariance.effective_rows[:2]
+    return newcombe(usual, fit.values[:2], arms, sizes, options.level)

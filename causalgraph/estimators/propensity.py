@@ -12,7 +12,7 @@ import pandas as pd
 from causalgraph.data.block import Floats
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
-from causalgraph.data.source import criteria_of
+from causalgraph.data.source import Source, criteria_of
 from causalgraph.diagnostics.chances import (
     TARGETS,
     calibration,
@@ -21,10 +21,10 @@ from causalgraph.diagnostics.chances import (
     in_arm,
 )
 from causalgraph.diagnostics.positivity import support_of, unsupported_share
+from causalgraph.display.progress import working
 from causalgraph.display.text import Printable, number
 from causalgraph.errors import MethodError, warn_of
-from causalgraph.estimators.flow import require_baseline
-from causalgraph.estimators.method import Missing, Options
+from causalgraph.estimators.method import Missing, Options, require_baseline
 from causalgraph.estimators.scores import Task, fit_score
 from causalgraph.identification import Estimand
 from causalgraph.inference.covariance import sandwich
@@ -60,11 +60,8 @@ class Propensity(Printable, Result):
     def loglike(self) -> float:
         """The log-likelihood of the treatments that the rows got."""
         fit, count = self.fit, len(self.sample.arms)
-        return float(
-            self.sample.sum(
-                lambda b: (in_arm(b, count) * np.log(chances(fit, b))).sum(axis=0) @ b.w
-            )
-        )
+        total = self.sample.sum(lambda b: (in_arm(b, count) * np.log(chances(fit, b))) @ b.w)
+        return float(total.sum())
 
     @property
     def coef(self) -> pd.Series[float]:
@@ -175,24 +172,29 @@ def propensity(
         )
     require_baseline(estimand, options)
     require_model(model, "propensity")
+    with working("Fitting the propensity score"):
+        sample = _sample(estimand, options.open(data), model, options)
+        score = fit_score(sample, model, Task(TARGETS["ate"], seed))
+        is_built_in = isinstance(model, Model)
+        if is_built_in and unsupported_share(sample, score, TARGETS["ato"]) == 1:
+            raise support_of(sample, score, TARGETS["ate"]).refusal()  # no finite coefficients
+        caveats = () if is_built_in else calibration_caveats(sample, score)
+    warn_of(caveats)
+    return Propensity(sample, score, level)
+
+
+def _sample(estimand: Estimand, source: Source, model: AnyModel, options: Options) -> Sample:
     known = [model] if isinstance(model, str) else []
-    source = options.open(data)
     sample = prepare(source, options, estimand.treatment, None, estimand.adjustment, numbers=known)
-    criteria = [
-        f"{c.counts[1]:,} rows fail the criterion that {c.words}." for c in criteria_of(source)
-    ]
-    sample = replace(sample, notes=(*sample.notes, *criteria))
     if not sample.arms:
         raise MethodError(
             f"The treatment {sample.treatment!r} is a dose, which has no propensity score. If its "
             "values are levels, list it in categorical= and name two with treated= and control=."
         )
-    score = fit_score(sample, model, Task(TARGETS["ate"], seed))
-    if not isinstance(model, Model):
-        warn_of(calibration_caveats(sample, score))
-    elif unsupported_share(sample, score, TARGETS["ato"]) == 1:  # no finite coefficients exist
-        raise support_of(sample, score, TARGETS["ate"]).refusal()
-    return Propensity(sample, score, level)
+    criteria = [
+        f"{c.counts[1]:,} rows fail the criterion that {c.words}." for c in criteria_of(source)
+    ]
+    return replace(sample, notes=(*sample.notes, *criteria))
 
 
 def _in_own_units(fit: Glm, sample: Sample) -> tuple[list[str], Floats]:

@@ -18,7 +18,7 @@ from html import escape
 from itertools import accumulate, combinations, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from causalgraph.display.axes import ACCENT, CONTROL, MUTED, TREATED, axes
+from causalgraph.display import ACCENT, CONTROL, MUTED, TREATED
 from causalgraph.graph.dag import UNNAMED, Dag
 
 if TYPE_CHECKING:
@@ -158,6 +158,8 @@ class Scene:
         """Draw on the caller's axes, or on new ones of the scene's size."""
         from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon
         from matplotlib.path import Path
+
+        from causalgraph.display.plots import axes
 
         corner, size = self.bounds(MARGIN)
         if ax is None:

@@ -142,6 +142,18 @@ def fieller(usual: Interval, terms: Floats, covariance: Floats, level: float) ->
     return replace(found, ci=(float(low), float(high)))
 
 
+def holm(p_values: Sequence[float]) -> list[float]:
+    """P-values adjusted for their number by Holm's (1979) method. NaN counts as 1.
+
+    >>> holm([0.04, 0.01, 0.03])
+    [0.06, 0.03, 0.06]
+    """
+    given = np.nan_to_num(p_values, nan=1.0)
+    order = np.argsort(given)
+    rising = np.maximum.accumulate(given[order] * np.arange(len(order), 0, -1))
+    return rising.clip(0, 1)[np.argsort(order)].tolist()  # type: ignore[no-any-return]
+
+
 def equality_p_value(
     values: Floats,
     errors: Floats,

@@ -8,15 +8,20 @@ get their candidates by predictive mean matching, so only observed values are ev
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from causalgraph.data.block import Array, Floats, Ints
+from causalgraph.errors import DataError
+from causalgraph.parallel import in_parallel
 
 MOST_CATEGORIES = 50
+_LEAST_IN_ARM = 30  # rows, for an arm to have models of its own
+_LEAST_OBSERVED = 5
 _CANDIDATES = 16  # for each blank and sweep, besides its present value
 _KNOTS = (0.05, 0.275, 0.5, 0.725, 0.95)  # Harrell's (2015) quantiles for a natural spline
 # Cauchy priors on standardised coefficients: the first is that of Gelman and others (2008). The
@@ -44,12 +49,48 @@ class Outcome(NamedTuple):
 
 
 def imputations(
-    variables: Sequence[Variable], outcomes: Sequence[Outcome], rng: np.random.Generator
-) -> Iterator[list[Ints]]:
-    """Completed data without end: for each variable and row, the row whose value it takes."""
-    chain = _Chain(variables, outcomes, rng)
+    variables: Mapping[str, Variable],
+    wanted: Sequence[str],
+    treatment: str,
+    outcome: Variable,
+    duration: Variable | None,
+    cluster: Ints | None,
+    order: Ints,
+    seed: int,
+) -> Iterator[dict[str, Ints]]:
+    """Imputations without end: for each wanted variable and row, the row whose value it takes.
+
+    Each arm has a chain of its own, which takes its rows in the given `order`.
+    """
+    outcomes, arms = _outcomes(outcome, duration), _arms(variables[treatment].values)
+    problems = {name: _problem(name, variable, arms) for name, variable in variables.items()}
+    if refusals := [problems[name] for name in wanted if problems[name]]:
+        raise DataError(refusals[0])
+    variables = {name: variable for name, variable in variables.items() if not problems[name]}
+    known: dict[str, Ints] = {name: np.arange(len(arms)) for name in wanted}
+    if cluster is not None:
+        variables |= _from_clusters(variables, outcomes, cluster, known)
+    groups = [order[arms[order] == arm] for arm in np.unique(arms)]
+    generators = np.random.default_rng(seed).spawn(len(groups))
+    chains = list(map(partial(_draws, variables, outcomes), groups, generators))
+    while True:
+        donors = {name: np.empty(len(arms), int) for name in wanted}
+        drawn = in_parallel(next, chains, len(arms) / len(groups))
+        for rows, own in zip(groups, drawn, strict=True):
+            for name in wanted:
+                donors[name][rows] = known[name][rows[own[name]]]
+        yield donors
+
+
+def _draws(
+    variables: Mapping[str, Variable], outcomes: list[Outcome], rows: Ints, rng: np.random.Generator
+) -> Iterator[dict[str, Ints]]:
+    """One chain on some rows: for each variable, which of them gives each its value."""
+    own = [Variable(v[rows], c, None if k is None else k[rows]) for v, c, k in variables.values()]
+    ends = [Outcome(y[rows], None if time is None else time[rows]) for y, time in outcomes]
+    chain = _Chain(own, ends, rng)
     # A chain forgets at about the rate of the missing information (Schafer 1997).
-    share = np.clip(max(np.isnan(each.values).mean() for each in variables), 0.2, 0.99)
+    share = np.clip(max(np.isnan(each.values).mean() for each in own), 0.2, 0.99)
     thinning = min(int(np.ceil(np.log(_LEFT_CORRELATION) / np.log(share))), _LONGEST_THINNING)
     for _ in range(3):
         chain.sweep(thinning)
@@ -59,7 +100,77 @@ def imputations(
     chain.sweep(thinning)
     while True:
         chain.sweep(thinning)
-        yield [column.first[column.state] for column in chain.columns]
+        columns = zip(variables, chain.columns, strict=True)
+        yield {name: column.first[column.state] for name, column in columns}
+
+
+def _outcomes(outcome: Variable, duration: Variable | None) -> list[Outcome]:
+    """With a duration, each way in which follow-up ends is an outcome, and so is censoring."""
+    if duration is None and not outcome.is_category:
+        return [Outcome(outcome.values)]
+    values, time = outcome.values, duration and duration.values
+    levels = np.unique(values[~np.isnan(values)])
+    levels = levels[1:] if duration is None and len(levels) == 2 else levels[:MOST_CATEGORIES]
+    return [Outcome(np.where(np.isnan(values), np.nan, values == each), time) for each in levels]
+
+
+def _arms(treatment: Floats) -> Ints:
+    """The groups that are imputed apart. Small arms, or doses, are one, with it as a covariate."""
+    _, arms, counts = np.unique(treatment, return_inverse=True, return_counts=True)
+    is_small = counts < _LEAST_IN_ARM
+    if np.count_nonzero(~is_small) > 8 or 2 * counts[is_small].sum() > len(arms):
+        return 0 * arms
+    return np.where(is_small[arms], counts.argmax(), arms)
+
+
+def _problem(name: str, variable: Variable, arms: Ints) -> str:
+    """Why a variable's blanks cannot be imputed; nothing if they can."""
+    is_seen = ~np.isnan(variable.values)
+    if is_seen.all():
+        return ""
+    if (least := np.bincount(arms, is_seen)[np.unique(arms)].min()) < _LEAST_OBSERVED:
+        return (
+            f"In one treatment group only {least:.0f} rows have a value of {name!r}, too few to "
+            "impute the others from. Say what a blank stands for with fill=, or do without it."
+        )
+    if variable.is_category and np.nanmax(variable.values) >= MOST_CATEGORIES:
+        return (
+            f"The column {name!r} has more than {MOST_CATEGORIES} levels, too many to impute. "
+            f"Group them, or make a blank a level of its own with fill={ {name: 'unknown'} }."
+        )
+    return ""
+
+
+def _from_clusters(
+    variables: Mapping[str, Variable],
+    outcomes: list[Outcome],
+    cluster: Ints,
+    known: dict[str, Ints],
+) -> dict[str, Variable]:
+    """What a row's cluster tells of it: the others' means, or the very value that they all share.
+
+    `known` is given, for each blank of a shared value, a row of the cluster that has it.
+    """
+    found, averaged = {}, [each.values for each in outcomes[:3]]
+    for name in known:
+        values = variables[name].values
+        seen = np.flatnonzero(~np.isnan(values))
+        holder = np.full(cluster.max() + 1, -1)
+        holder[cluster[seen]] = seen
+        has_mates = 2 * np.count_nonzero(holder >= 0) <= len(seen)
+        if has_mates and (values[seen] == values[holder[cluster[seen]]]).all():
+            known[name] = np.where(holder[cluster] < 0, known[name], holder[cluster])
+            found[name] = variables[name]._replace(values=values[known[name]], cluster=cluster)
+        elif variables[name].is_category:
+            averaged += [np.where(np.isnan(values), np.nan, values == k) for k in range(1, 4)]
+        else:
+            averaged.append(values)
+    for at, values in enumerate(averaged):
+        is_seen, centred = ~np.isnan(values), np.nan_to_num(values - np.nanmean(values))
+        others = np.bincount(cluster, is_seen)[cluster] - is_seen
+        means = (np.bincount(cluster, centred)[cluster] - centred) / (others + 1)
+        found[f"(cluster mean {at})"] = Variable((means / (centred.std() or 1)).round(6))
+    return found
 
 
 class _Column:

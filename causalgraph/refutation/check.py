@@ -12,7 +12,8 @@ import pandas as pd
 
 from causalgraph.data.block import Block, ByRow, Floats
 from causalgraph.data.sample import Sample
-from causalgraph.display.axes import CONTROL, TREATED, axes, label
+from causalgraph.display import CONTROL, TREATED
+from causalgraph.display.plots import axes, label
 from causalgraph.display.progress import progress
 from causalgraph.display.text import Printable
 from causalgraph.errors import MethodError, advised, listing, require_choice, suggestion

@@ -18,12 +18,13 @@ import pandas as pd
 
 from causalgraph.data.block import Floats, Ints
 from causalgraph.data.sample import Sample
-from causalgraph.display.axes import CONTROL, MUTED, TREATED, axes, label
+from causalgraph.display import CONTROL, MUTED, TREATED
+from causalgraph.display.plots import axes, label
 from causalgraph.display.text import Printable, number
 from causalgraph.errors import CausalGraphError, Message, MethodError, listing, suggestion
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.estimate import conclude
-from causalgraph.estimators.pooling import pooled
+from causalgraph.estimators.imputation import pooled
 from causalgraph.inference.intervals import quantile
 from causalgraph.models.basis import as_names
 from causalgraph.refutation.bounds import (

@@ -11,8 +11,7 @@ from importlib import metadata
 from typing import Any, TypeVar
 
 from causalgraph.errors import CausalGraphError, MethodError
-from causalgraph.estimators.comparison import adjusted_p_values
-from causalgraph.estimators.effect import Effect
+from causalgraph.estimators.effect import Effect, adjusted_p_values
 from causalgraph.estimators.method import Method
 from causalgraph.refutation.check import Verdicts
 from causalgraph.refutation.sensitivity import Sensitivity

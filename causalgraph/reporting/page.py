@@ -10,13 +10,13 @@ from html import escape
 from os import PathLike
 from pathlib import Path
 
+from causalgraph.display.plots import as_svg
 from causalgraph.errors import MethodError, listing
 from causalgraph.estimators.dose_response import DoseResponse
 from causalgraph.estimators.effect import Effect
 from causalgraph.refutation.check import Verdicts
 from causalgraph.refutation.sensitivity import Sensitivity
 from causalgraph.reporting import methods, results
-from causalgraph.reporting.figures import as_svg
 from causalgraph.reporting.findings import Finding, Origin, gather
 from causalgraph.reporting.parts import MOST_ROWS, Figure, Part, Text, printed
 from causalgraph.reporting.saving import save

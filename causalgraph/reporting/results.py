@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pandas as pd
 
 from causalgraph.display import plots
+from causalgraph.display.plots import as_svg
 from causalgraph.display.text import capitalised, fixed
 from causalgraph.errors import in_prose
 from causalgraph.estimators.effect import Effect
 from causalgraph.inference.intervals import Interval
 from causalgraph.refutation.check import CAUTION
-from causalgraph.reporting.figures import as_svg
 from causalgraph.reporting.findings import Finding, if_any, in_words
 from causalgraph.reporting.parts import Figure, Part, Table, Text, printed
 
@@ -222,7 +222,7 @@ def _particulars(findings: Findings) -> Iterator[Part]:
         effect, whose = finding.effect, _whose(finding, findings)
         every = _with_related(effect)
         told = {each.sentence() for each in every} | {in_prose(c) for c in effect.caveats}
-        alone = replace(effect, groups={}, groups_p_values={})
+        alone = replace(effect, subgroups={})
         parts = list(printed(alone.sections(), "details"))
         remarks[finding.name] = [
             p.text for p in parts if isinstance(p, Text) and p.text not in told

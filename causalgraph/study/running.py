@@ -15,7 +15,7 @@ import causalgraph as cg
 from causalgraph.data.source import Source, open_source
 from causalgraph.display.progress import progress
 from causalgraph.errors import CausalGraphError, DataError, suggestion
-from causalgraph.estimators.comparison import adjusted_p_values
+from causalgraph.estimators.effect import adjusted_p_values
 from causalgraph.estimators.method import Options
 from causalgraph.io import File, reading
 from causalgraph.io.formats import parquet_files

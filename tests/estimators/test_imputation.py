@@ -52,6 +52,23 @@ def test_the_seed_decides_and_the_order_of_rows_does_not(data):
     assert cg.estimate(ESTIMAND, data, seed=1, **options).value != effect.value
 
 
+def test_threads_change_no_result(monkeypatch):
+    def ends(threads):
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        effect = cg.estimate(ESTIMAND, frame, LOGIT, by="half", **FEW)
+        return [each.ci for each in (effect, *effect.imputed, *effect.groups.values())]
+
+    frame = study("linear", 40_000, 0).assign(half=lambda frame: frame.index % 2)
+    assert ends("3") == pytest.approx(np.array(ends("1")), rel=1e-10)
+
+
+def test_imputations_share_one_copy_of_the_complete_columns(data):
+    frame = data.copy()
+    effect = cg.estimate(ESTIMAND, frame, LOGIT, **FEW)
+    first, *_, last = (each.sample.whole("").columns["z"] for each in effect.imputed)
+    assert np.shares_memory(first, last) and not np.shares_memory(first, frame["z"].to_numpy())
+
+
 def test_a_cluster_shares_one_draw(data):
     z = data.z.groupby(data.site).transform("first")
     frame = data.assign(z=z.mask((data.site % 5 == 0) | (data.index % 10 == 3)), t=data.site % 2)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import causalgraph as cg
-from causalgraph.estimators.comparison import adjusted_p_values
+from causalgraph.estimators.effect import adjusted_p_values
 from causalgraph.io import formats
 
 QUICK = "checks = false\nsensitivity = false\n"

@@ -33,6 +33,7 @@ from causalgraph.graph.dag import Independence, minimal_separator
 from causalgraph.identification import Estimand
 from causalgraph.identification.criteria import Backdoor
 from causalgraph.inference.covariance import standard_error
+from causalgraph.inference.intervals import holm
 from causalgraph.models import Auto
 from causalgraph.models.fitted import Family, Logistic, Response
 from causalgraph.models.model import fit_models
@@ -173,11 +174,8 @@ def _test_all(request: Request, rows: Sample, also: Names, implied: list[Indepen
     sets = dict.fromkeys(given for _, _, given in implied)
     found = list(chain(*fit_each(test_given, sets, len(sets), rows, "Implications")))
     found.sort(key=lambda each: (each[1].p_value, -abs(each[1].correlation)))
-    tests, p = {}, 0.0
-    for rank, (pair, test) in enumerate(found):
-        p = min(max(p, test.p_value * (len(found) - rank)), 1.0)
-        tests[pair] = test._replace(p_value=p)
-    return tests
+    adjusted = holm([test.p_value for _, test in found])
+    return {pair: test._replace(p_value=p) for (pair, test), p in zip(found, adjusted, strict=True)}
 
 
 class _Residuals(NamedTuple):
