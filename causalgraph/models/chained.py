@@ -8,12 +8,13 @@ get their candidates by predictive mean matching, so only observed values are ev
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dpotrs, dtrtrs
 
 from causalgraph.data.block import Array, Floats, Ints
 from causalgraph.errors import DataError
@@ -28,9 +29,11 @@ _KNOTS = (0.05, 0.275, 0.5, 0.725, 0.95)  # Harrell's (2015) quantiles for a nat
 # second lets the few bends and products that matter through, and holds the rest near 0.
 _LINEAR_SCALE, _BEND_SCALE = 1.25, 0.1
 _MOST_PRODUCTS, _CLEAR = 10, 3.0  # the second is in standard errors
-_BENDS = np.r_[0, 2.0 ** np.arange(-4, 6), -(2.0 ** np.arange(-4, 6))]  # per standard deviation
+_BENDS = np.outer([1, -1], 2.0 ** np.arange(-4, 6)).astype(np.float32).reshape(-1, 1)  # per SD
 _LEFT_CORRELATION = 0.1  # between successive imputations
 _LONGEST_THINNING = 25
+_ROUNDING = 1e-5  # single precision halves the time, and so small a ridge covers its errors
+_PIECE = 1 << 18  # numbers
 
 
 class Variable(NamedTuple):
@@ -72,7 +75,7 @@ def imputations(
         variables |= _from_clusters(variables, outcomes, cluster, known)
     groups = [order[arms[order] == arm] for arm in np.unique(arms)]
     generators = np.random.default_rng(seed).spawn(len(groups))
-    chains = list(map(partial(_draws, variables, outcomes), groups, generators))
+    chains = list(map(partial(_draws, variables, wanted, outcomes), groups, generators))
     while True:
         donors = {name: np.empty(len(arms), int) for name in wanted}
         drawn = in_parallel(next, chains, len(arms) / len(groups))
@@ -83,9 +86,13 @@ def imputations(
 
 
 def _draws(
-    variables: Mapping[str, Variable], outcomes: list[Outcome], rows: Ints, rng: np.random.Generator
+    variables: Mapping[str, Variable],
+    wanted: Sequence[str],
+    outcomes: list[Outcome],
+    rows: Ints,
+    rng: np.random.Generator,
 ) -> Iterator[dict[str, Ints]]:
-    """One chain on some rows: for each variable, which of them gives each its value."""
+    """One chain on some rows: for each wanted variable, which of them gives each its value."""
     own = [Variable(v[rows], c, None if k is None else k[rows]) for v, c, k in variables.values()]
     ends = [Outcome(y[rows], None if time is None else time[rows]) for y, time in outcomes]
     chain = _Chain(own, ends, rng)
@@ -101,7 +108,7 @@ def _draws(
     while True:
         chain.sweep(thinning)
         columns = zip(variables, chain.columns, strict=True)
-        yield {name: column.first[column.state] for name, column in columns}
+        yield {name: column.first[column.state] for name, column in columns if name in wanted}
 
 
 def _outcomes(outcome: Variable, duration: Variable | None) -> list[Outcome]:
@@ -235,39 +242,51 @@ class _Regression:
         scales: Floats,
         rng: np.random.Generator,
         offset: Array | float = 0,
+        gram: Array | None = None,
     ) -> Array:
-        """Draw the coefficients whose prior scale is above 0, and give the linear predictor."""
-        from scipy.linalg.lapack import dpotrf, dpotrs, dtrtrs
+        """Draw the coefficients whose prior scale is above 0, and give the linear predictor.
 
+        `gram` is `x @ x.T`, which is a normal model's information, if the caller has it.
+        """
         free = np.flatnonzero(scales)
         standard = self.coef[free] / self.deviation
         prior = rng.exponential(2 / (scales[free] ** 2 + standard**2))
-        mean, root = self.mode.astype(x.dtype) @ x + offset, None
+        mean = _predictor(self.mode, x) + offset
         if self.family == "logistic":
             mean = 1 / (1 + np.exp(-mean.clip(-15, 15)))
-            root = np.sqrt(mean * (1 - mean))
+            gram = _weighted_gram(x, mean * (1 - mean))
         elif self.family == "poisson":
-            root = np.sqrt(mean := np.exp(mean.clip(-30, 10)))
-        weighted = x if root is None else x * root.astype(x.dtype)
-        information = (weighted @ weighted.T)[free][:, free].astype(float)
-        # Single precision halves the time, and the small ridge covers its rounding.
-        factor = dpotrf(information + np.diag(prior + 1e-5 * information.diagonal()))[0]
-        gradient = (x @ (y - mean).astype(x.dtype))[free] - prior * self.mode[free]
+            gram = _weighted_gram(x, mean := np.exp(mean.clip(-30, 10)))
+        information = (np.dot(x, x.T) if gram is None else gram)[free][:, free].astype(float)
+        factor = dpotrf(information + np.diag(prior + _ROUNDING * information.diagonal()))[0]
+        gradient = np.dot(x, y - mean)[free] - prior * self.mode[free]
         step = dpotrs(factor, gradient)[0]
-        if root is not None:  # a long Newton step can overshoot
+        if self.family != "normal":  # a long Newton step can overshoot
             step /= max(1, np.sqrt(abs(step @ information @ step) / (information[0, 0] + 1)))
         self.mode[free] += step
         noise = dtrtrs(factor, rng.standard_normal(len(free)))[0]
         self.coef[free] = self.mode[free] + self.deviation * noise
-        predicted: Array = self.coef.astype(x.dtype) @ x
-        if root is None:
-            squares = np.vecdot(y - predicted, y - predicted) + prior @ self.coef[free] ** 2 + 1e-4
-            self.deviation = np.sqrt(squares / rng.chisquare(len(y) + len(free)))
+        predicted = _predictor(self.coef, x)
+        if self.family == "normal":
+            residual = y - predicted
+            squares = np.dot(residual, residual) + prior @ self.coef[free] ** 2 + 1e-4
+            self.deviation = float(np.sqrt(squares / rng.chisquare(len(y) + len(free))))
         return predicted
 
     def forget(self, features: slice) -> None:
         """Start some coefficients again, since their features have changed."""
         self.mode[features] = self.coef[features] = 0
+
+
+def _predictor(coef: Floats, x: Array) -> Array:
+    return np.dot(coef.astype(x.dtype), x)  # type: ignore[no-any-return]
+
+
+def _weighted_gram(x: Array, weight: Array) -> Array:
+    """The weighted sums of the features' products, from pieces that fit the cache."""
+    root, size = np.sqrt(weight), _PIECE // len(x) + 1
+    pieces = (x[:, at : at + size] * root[at : at + size] for at in range(0, len(root), size))
+    return sum(np.dot(piece, piece.T) for piece in pieces)  # type: ignore[return-value]
 
 
 class _OutcomeModel:
@@ -281,44 +300,54 @@ class _OutcomeModel:
         self.model = _Regression("normal", np.zeros(width), np.zeros(width))
         if self.rank is not None or len(np.unique(values)) == 2:
             self.model.family = "logistic" if self.rank is None else "poisson"
-            self.y = 1.0 * (outcome.values == values.max())
+            y = outcome.values == values.max()
         else:
-            self.y = np.nan_to_num((outcome.values - values.mean()) / values.std())
+            y = np.nan_to_num((outcome.values - values.mean()) / values.std())
+        self.y: Array = y.astype(np.float32)
         self.given = self.y[self.seen].copy()
-        self.predicted: Array = np.zeros(len(self.y))
-        self.hazard = np.ones(len(self.y))  # the cumulative baseline hazard at each row's time
+        self.predicted: Array = np.zeros_like(self.y)
+        self.hazard = np.ones_like(self.y)  # the cumulative baseline hazard at each row's time
 
-    def draw(self, x: Array, scales: Floats, rng: np.random.Generator) -> None:
+    def draw(
+        self, x: Array, gram: Callable[[], Array], scales: Floats, rng: np.random.Generator
+    ) -> None:
+        model, seen = self.model, self.seen
         if self.rank is not None:  # Breslow's estimate
-            risk = np.exp((self.model.mode.astype(x.dtype) @ x).clip(-15, 15))
+            risk = np.exp(_predictor(model.mode, x).clip(-15, 15))
             at_risk = np.bincount(self.rank, risk)[::-1].cumsum()[::-1]
-            self.hazard = (np.bincount(self.rank, self.y) / at_risk).cumsum()[self.rank] + 1e-12
-        offset = 0 if self.rank is None else np.log(self.hazard)
-        self.model.draw(x[:, self.seen], self.y[self.seen], scales, rng, offset)
-        self.predicted = self.model.coef.astype(x.dtype) @ x
+            hazard = (np.bincount(self.rank, self.y) / at_risk).cumsum() + 1e-12
+            self.hazard = hazard.astype(x.dtype)[self.rank]
+        if not self.is_seen.all():
+            model.draw(x[:, seen], self.y[seen], scales, rng)
+            self.predicted = _predictor(model.coef, x)
+        elif model.family == "normal":
+            self.predicted = model.draw(x, self.y, scales, rng, gram=gram())
+        else:
+            self.predicted = model.draw(x, self.y, scales, rng, np.log(self.hazard))
 
     def choose_scale(self, x: Array) -> None:
         """Model a skewed outcome as the shifted logarithm that is likeliest (Box and Cox 1964)."""
         if self.model.family != "normal":
             return
-        x, y, best = x[:, self.seen].astype(float), self.given, -np.inf
-        inverse = np.linalg.inv(x @ x.T + np.eye(len(x)))
-        for bend in _BENDS:
-            stretch = 1 + bend * (y - (y.min() if bend > 0 else y.max()))
-            values = np.log(stretch) / bend if bend else y
-            centred = values - values.mean()
-            left = centred - inverse @ (x @ centred) @ x
-            cost = bool(bend) * np.log(len(y)) / (2 * len(y))  # by Schwarz's criterion
-            if (fit := -np.log(left.std()) - np.log(stretch).mean() - cost) > best:
-                best, self.y[self.seen] = fit, centred / centred.std()
+        x, y = x[:, self.seen], self.given
+        logs = np.log1p(_BENDS * np.where(_BENDS > 0, y - y.min(), y - y.max()))  # [bend, row]
+        values = np.vstack([y, logs / _BENDS])
+        values -= values.mean(axis=1, keepdims=True)
+        gram = np.dot(x, x.T).astype(float)
+        ridged = gram + np.diag(1 + _ROUNDING * gram.diagonal())
+        left = values - _predictor(np.linalg.solve(ridged, np.dot(x, values.T)).T, x)
+        # A bend costs its Jacobian and, by Schwarz's criterion, one parameter.
+        costs = np.r_[0, logs.mean(axis=1) + np.log(len(y)) / (2 * len(y))]
+        best = values[np.argmin(np.log(left.std(axis=1)) + costs)]
+        self.y[self.seen] = best / best.std()
 
     def log_likelihood(self, predicted: Array, rows: Ints) -> Array:
-        y, family = self.y[rows], self.model.family
-        if family == "normal":
-            return -0.5 * self.is_seen[rows] * ((y - predicted) / self.model.deviation) ** 2  # type: ignore[no-any-return]
+        y, is_seen = self.y[rows], self.is_seen[rows].astype(predicted.dtype)
+        if self.model.family == "normal":
+            return -0.5 / self.model.deviation**2 * is_seen * (y - predicted) ** 2  # type: ignore[no-any-return]
         odds = np.exp(predicted := predicted.clip(-30, 30))
-        total = np.log1p(odds) if family == "logistic" else self.hazard[rows] * odds
-        return self.is_seen[rows] * (y * predicted - total)  # type: ignore[no-any-return]
+        total = np.log1p(odds) if self.rank is None else self.hazard[rows] * odds
+        return is_seen * (y * predicted - total)  # type: ignore[no-any-return]
 
     def residual(self) -> Array:
         mean = self.predicted
@@ -344,6 +373,7 @@ class _Chain:
         self.x[0] = 1
         for column in self.columns:
             self.x[column.features] = column.table[:, column.state]
+        self._gram, self._is_stale = np.empty((total, total)), np.ones(total, bool)
         self.scales = np.full(total, _BEND_SCALE)
         self.scales[0], self.scales[self.linear] = 10, _LINEAR_SCALE
         self.products = np.empty((0, 2), int)  # the two features behind each of the last ones
@@ -366,24 +396,31 @@ class _Chain:
         """Draw every model and every blank anew, so many times."""
         for _ in range(times):
             for outcome in self.outcomes:
-                outcome.draw(self.x, self.scales, self.rng)
+                outcome.draw(self.x, self.gram, self.scales, self.rng)
             for column in self.models:
                 self._redraw(column)
+
+    def gram(self) -> Floats:
+        """`x @ x.T`. A column's draw changes few features, so only theirs is worked out again."""
+        stale = np.flatnonzero(self._is_stale)
+        products = np.dot(self.x, self.x[stale].T)
+        self._gram[:, stale], self._gram[stale], self._is_stale[stale] = products, products.T, False
+        return self._gram
 
     def choose_products(self) -> None:
         """Take as features the products of two covariates that best explain what outcomes leave."""
         linear, evidence = self.x[self.linear], np.zeros((len(self.linear),) * 2)
         for outcome in self.outcomes:
-            outcome.predicted -= outcome.model.coef[self.width :] @ self.x[self.width :]
-            moved = linear * outcome.residual().astype(linear.dtype)
-            z = np.abs(moved @ linear.T) / np.sqrt(moved**2 @ (linear**2).T + 1e-12)
+            outcome.predicted -= _predictor(outcome.model.coef[self.width :], self.x[self.width :])
+            moved = linear * outcome.residual()
+            z = np.abs(np.dot(moved, linear.T)) / np.sqrt(np.dot(moved**2, linear.T**2) + 1e-12)
             evidence = np.maximum(evidence, z)
         owner = np.repeat(range(len(self.columns)), [len(each.linear) for each in self.columns])
         evidence *= owner[:, None] < owner
         best = np.argsort(-evidence, axis=None, kind="stable")[: len(self.x) - self.width]
         best = best[evidence.ravel()[best] > _CLEAR]
         self.products = self.linear[np.column_stack(np.unravel_index(best, evidence.shape))]
-        self.x[self.width :] = 0
+        self.x[self.width :], self._is_stale[self.width :] = 0, True
         self.x[self.width : self.width + len(best)] = self.x[self.products].prod(axis=1)
         for models in [*self.models.values(), [each.model for each in self.outcomes]]:
             for model in models:
@@ -393,67 +430,67 @@ class _Chain:
         rows, x, present = column.blank, self.x, column.state[column.blank]
         # Each product with this column: its feature, the column's own, and the other's values.
         products = [
-            (self.width + at, own - column.features[0], x[other, rows])
+            (self.width + at, own - column.features[0], x[other][rows])
             for at, pair in enumerate(self.products.tolist())
             for own, other in (pair, pair[::-1])
             if column.features[0] <= own <= column.features[-1]
         ]
-        scales = self.scales.copy()
-        scales[[*column.features, *(at for at, _, _ in products)]] = 0
+        scales, changed = self.scales.copy(), [*column.features, *(at for at, _, _ in products)]
+        scales[changed] = 0
         propose = self._levels if column.is_category else self._donors
         candidates, score = propose(column, scales)  # [candidate, blank]
         changes = []
         for outcome in self.outcomes:
-            coef = outcome.model.coef
-            part = coef[column.features] @ column.table
-            change = part[candidates] - part[present]
+            coef = outcome.model.coef.astype(x.dtype)
+            part = np.dot(coef[column.features], column.table)
+            change = part.take(candidates) - part[present]
             for at, own, other in products:
                 values = column.table[own]
-                change += coef[at] * other * (values[candidates] - values[present])
+                change += coef[at] * other * (values.take(candidates) - values[present])
             score = score + outcome.log_likelihood(outcome.predicted[rows] + change, rows)
             changes.append(change)
         if (leader := column.leader) is not None:
             sizes = np.bincount(leader)[leader]
             score = np.array([np.bincount(leader, each)[leader] / sizes for each in score])
-        chances = np.exp(score - score.max(axis=0)).cumsum(axis=0)
-        lots = column.shared(self.rng.random(len(rows))) * chances[-1]
-        chosen = (chances < lots).sum(axis=0), np.arange(len(rows))
-        column.state[rows] = candidates[chosen]
-        features = column.table[:, candidates[chosen]]
+        # The product gives running sums, several times as fast as `cumsum` does.
+        chances = np.dot(np.tri(len(score), dtype=x.dtype), np.exp(score - score.max(axis=0)))
+        lots = column.shared(self.rng.random(len(rows), x.dtype)) * chances[-1]
+        chosen = (chances < lots).sum(axis=0, dtype=np.int8), np.arange(len(rows))
+        column.state[rows] = drawn = np.broadcast_to(candidates, score.shape)[chosen]
+        features, self._is_stale[changed] = column.table.take(drawn, axis=1), True
         for at, values in zip(column.features.tolist(), features, strict=True):
-            x[at, rows] = values
+            x[at][rows] = values
         for at, own, other in products:
-            x[at, rows] = features[own] * other
+            x[at][rows] = features[own] * other
         for outcome, change in zip(self.outcomes, changes, strict=True):
             outcome.predicted[rows] += change[chosen]
 
-    def _donors(self, column: _Column, scales: Floats) -> tuple[Ints, Floats]:
+    def _donors(self, column: _Column, scales: Floats) -> tuple[Ints, Array]:
         """The present value, and those of random rows with about the same predicted mean.
 
         Imputed rows donate too. The observed ones alone are a biased sample wherever blanks depend
         on the outcome, and the urn that results is a Bayesian bootstrap of the donors.
         """
         rng, rows, count = self.rng, column.blank, len(column.state)
-        predicted = self.models[column][0].draw(self.x, self.x[column.features[0]], scales, rng)
+        (model,), x = self.models[column], self.x
+        predicted = model.draw(x, x[column.features[0]], scales, rng, gram=self.gram())
         order, rank = np.argsort(predicted + 1e-6 * rng.random(count)), np.empty(count, int)
         rank[order] = np.arange(count)
         reach = max(int(count**0.6), 1)
-        near = rank[rows] + rng.integers(-reach, reach + 1, (_CANDIDATES + 1, len(rows)), np.int32)
-        near[0] = rank[rows]
-        reflected = count - 1 - np.abs(count - 1 - np.abs(near))
-        return column.shared(column.state[order][reflected]), np.zeros(near.shape)
+        steps = rng.integers(2 * reach + 1, size=(_CANDIDATES + 1, len(rows)), dtype=np.int32)
+        steps[0] = reach
+        in_order = np.pad(column.state[order], reach, "reflect")
+        return column.shared(in_order.take(rank[rows] + steps)), np.zeros(steps.shape, x.dtype)
 
-    def _levels(self, column: _Column, scales: Floats) -> tuple[Ints, Floats]:
+    def _levels(self, column: _Column, scales: Floats) -> tuple[Ints, Array]:
         """Every level with its log odds, from a multinomial model drawn one level at a time."""
         models, x = self.models[column], self.x
         levels = np.argsort(-column.counts, kind="stable")
         logits = np.zeros((len(levels), len(column.state)), x.dtype)
-        logits[1:] = np.array([model.coef for model in models], x.dtype) @ x
+        logits[1:] = _predictor(np.array([model.coef for model in models]), x)
         odds = np.exp(logits.clip(-30, 30))
         for at, model in enumerate(models, 1):
             others = np.log(odds[:at].sum(axis=0) + odds[at + 1 :].sum(axis=0))
             logits[at] = model.draw(x, column.state == levels[at], scales, self.rng, -others)
             odds[at] = np.exp(logits[at].clip(-30, 30))
-        return np.repeat(levels[:, None], len(column.blank), 1), logits[:, column.blank].astype(
-            float
-        )
+        return levels[:, None], logits.take(column.blank, axis=1)
