@@ -68,9 +68,10 @@ def each_imputation(
 
     requests = _completed(request, check)
     first = result(None, next(requests))
-    # This thread goes on imputing while others estimate.
-    rest = in_parallel(partial(result, first), requests, first.fit.n)
-    return [first, *progress(rest, "Imputations", request.options.imputations - 1)]
+    # Imputing while other threads estimate is no quicker: they would all wait for Python's lock.
+    rest = list(progress(requests, "Imputing", request.options.imputations - 1))
+    found = in_parallel(partial(result, first), rest, first.fit.n)
+    return [first, *progress(found, "Imputations", len(rest))]
 
 
 def can_impute(request: Request, blank: Sequence[str]) -> bool:
