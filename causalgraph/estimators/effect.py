@@ -178,14 +178,13 @@ class Effect(Printable, Result):
             "Missing at random: among rows alike in all that was recorded, whether a value is "
             "missing says nothing more about it."
         )
-        has_blanks = bool(self.imputed or self.fit.sample.has_gaps)
-        return *self.estimand.assumptions, *[at_random] * has_blanks
+        own = tuple(self.estimand.assumptions)
+        return (*own, at_random) if self.imputed or self.fit.sample.has_gaps else own
 
     @property
     def flow(self) -> pd.DataFrame:
         """The rows read, left out for each reason, and used, with how many are `left` each time."""
-        request, fit = self.request, self.fit
-        given = self._given
+        request, fit, given = self.request, self.fit, self._given
         criteria = [] if request.subgroup else criteria_of(request.source)
         lost = {f"not eligible (needs: {each.words})": each.counts[1] for each in criteria}
         if criteria and (repeats := criteria[-1].counts[0] - fit.n - fit.n_dropped):
@@ -199,12 +198,9 @@ class Effect(Printable, Result):
         dropped = {"with missing values": incomplete, "with a weight of 0": unusable - incomplete}
         dropped[rest] = fit.n_dropped - unusable
         lost |= {step: rows for step, rows in dropped.items() if rows}
-        steps = {"read": (left := fit.n + sum(lost.values()), left)}
-        for step, rows in lost.items():
-            left -= rows
-            steps[step] = rows, left
-        steps["used"] = left, left
-        return pd.DataFrame(list(steps.values()), pd.Index(steps, name="step"), ["rows", "left"])
+        left = fit.n + sum(lost.values()) - np.cumsum([0, *lost.values(), 0])
+        rows = pd.Series({"read": left[0], **lost, "used": fit.n}).rename_axis("step")
+        return pd.DataFrame({"rows": rows, "left": left})
 
     @property
     def missing(self) -> pd.Series[int]:

@@ -44,13 +44,6 @@ class Variable(NamedTuple):
     cluster: Ints | None = None  # each row's, if the rows of a cluster share one value
 
 
-class Outcome(NamedTuple):
-    """An outcome, with NaN for a blank. With a `time`, it marks one way in which follow-up ends."""
-
-    values: Floats
-    time: Floats | None = None
-
-
 def imputations(
     variables: Mapping[str, Variable],
     wanted: Sequence[str],
@@ -65,7 +58,8 @@ def imputations(
 
     Each arm has a chain of its own, which takes its rows in the given `order`.
     """
-    outcomes, arms = _outcomes(outcome, duration), _arms(variables[treatment].values)
+    time = None if duration is None else duration.values
+    outcomes, arms = _outcomes(outcome, time), _arms(variables[treatment].values)
     problems = {name: _problem(name, variable, arms) for name, variable in variables.items()}
     if refusals := [problems[name] for name in wanted if problems[name]]:
         raise DataError(refusals[0])

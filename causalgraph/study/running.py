@@ -7,7 +7,6 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,10 +19,10 @@ from causalgraph.estimators.method import Options
 from causalgraph.io import File, reading
 from causalgraph.io.formats import parquet_files
 from causalgraph.refutation.refute import default_checks
-from causalgraph.reporting.findings import Finding, Origin, if_any, in_words, labels, versions
-from causalgraph.reporting.page import render
+from causalgraph.reporting import labels, render
 from causalgraph.reporting.parts import as_files
 from causalgraph.reporting.saving import encoded, save
+from causalgraph.reporting.sections import Finding, Origin, if_any, in_words, versions
 from causalgraph.study import Table, among, within
 from causalgraph.study.file import DEFAULT_CHECKS, MODELS, POLICY_KEYS, Plan, Study
 from causalgraph.values import plain
@@ -234,7 +233,7 @@ def _record(plan: Plan, finding: Finding) -> Table:
         {"name": check.name} | {k: v for k, v in vars(check).items() if k != "ties"}
         for check in _checks(plan, finding.effect)
     ]
-    arms, crude = (if_any(partial(getattr, finding.effect, k)) for k in ("arms", "unadjusted"))
+    arms, crude = if_any(finding.effect, "arms"), if_any(finding.effect, "unadjusted")
     return {
         "name": finding.name,
         **finding.effect.to_dict(),

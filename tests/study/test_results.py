@@ -19,7 +19,7 @@ QUICK = "checks = false\nsensitivity = false\n"
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("causalgraph.reporting.page.as_svg", lambda *_: "")
+    monkeypatch.setattr("causalgraph.reporting.sections.as_svg", lambda *_: "")
 
 
 def assert_holds(found, stored, place=""):
