@@ -412,7 +412,7 @@ class _Pooled:
                 f"other covariates and {outcome}: predictive mean matching for numbers and "
                 "logistic regression for categories, made compatible with a spline model of the "
                 "outcome (Bartlett and others 2015)."
-                + " Missing outcomes were weighted for." * first.fit.sample.has_gaps
+                + (" Missing outcomes were weighted for." if first.fit.sample.has_gaps else "")
                 + " The estimates were"
             )
         return (

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -37,7 +36,7 @@ _PIECE = 1 << 18  # numbers
 
 
 class Variable(NamedTuple):
-    """A covariate as numbers or codes, with NaN for a blank."""
+    """A column as numbers or codes, with NaN for a blank."""
 
     values: Floats
     is_category: bool = False
@@ -58,8 +57,7 @@ def imputations(
 
     Each arm has a chain of its own, which takes its rows in the given `order`.
     """
-    time = None if duration is None else duration.values
-    outcomes, arms = _outcomes(outcome, time), _arms(variables[treatment].values)
+    outcomes, arms = _outcomes(outcome, duration is not None), _arms(variables[treatment].values)
     problems = {name: _problem(name, variable, arms) for name, variable in variables.items()}
     if refusals := [problems[name] for name in wanted if problems[name]]:
         raise DataError(refusals[0])
@@ -68,8 +66,16 @@ def imputations(
     if cluster is not None:
         variables |= _from_clusters(variables, outcomes, cluster, known)
     groups = [order[arms[order] == arm] for arm in np.unique(arms)]
-    generators = np.random.default_rng(seed).spawn(len(groups))
-    chains = list(map(partial(_draws, variables, wanted, outcomes), groups, generators))
+
+    def chain(rows: Ints, rng: np.random.Generator) -> Iterator[dict[str, Ints]]:
+        own = {
+            name: Variable(values[rows], is_category, None if shared is None else shared[rows])
+            for name, (values, is_category, shared) in variables.items()
+        }
+        ranks = None if duration is None else np.unique(duration.values[rows], False, True)[1]
+        yield from _Chain(own, [each[rows] for each in outcomes], ranks, rng).draws(wanted)
+
+    chains = list(map(chain, groups, np.random.default_rng(seed).spawn(len(groups))))
     while True:
         donors = {name: np.empty(len(arms), int) for name in wanted}
         drawn = in_parallel(next, chains, len(arms) / len(groups))
@@ -79,40 +85,14 @@ def imputations(
         yield donors
 
 
-def _draws(
-    variables: Mapping[str, Variable],
-    wanted: Sequence[str],
-    outcomes: list[Outcome],
-    rows: Ints,
-    rng: np.random.Generator,
-) -> Iterator[dict[str, Ints]]:
-    """One chain on some rows: for each wanted variable, which of them gives each its value."""
-    own = [Variable(v[rows], c, None if k is None else k[rows]) for v, c, k in variables.values()]
-    ends = [Outcome(y[rows], None if time is None else time[rows]) for y, time in outcomes]
-    chain = _Chain(own, ends, rng)
-    # A chain forgets at about the rate of the missing information (Schafer 1997).
-    share = np.clip(max(np.isnan(each.values).mean() for each in own), 0.2, 0.99)
-    thinning = min(int(np.ceil(np.log(_LEFT_CORRELATION) / np.log(share))), _LONGEST_THINNING)
-    for _ in range(3):
-        chain.sweep(thinning)
-        chain.choose_products()
-        for outcome in chain.outcomes:
-            outcome.choose_scale(chain.x)
-    chain.sweep(thinning)
-    while True:
-        chain.sweep(thinning)
-        columns = zip(variables, chain.columns, strict=True)
-        yield {name: column.first[column.state] for name, column in columns if name in wanted}
-
-
-def _outcomes(outcome: Variable, duration: Variable | None) -> list[Outcome]:
+def _outcomes(outcome: Variable, has_duration: bool) -> list[Floats]:
     """With a duration, each way in which follow-up ends is an outcome, and so is censoring."""
-    if duration is None and not outcome.is_category:
-        return [Outcome(outcome.values)]
-    values, time = outcome.values, duration and duration.values
+    values = outcome.values
+    if not (has_duration or outcome.is_category):
+        return [values]
     levels = np.unique(values[~np.isnan(values)])
-    levels = levels[1:] if duration is None and len(levels) == 2 else levels[:MOST_CATEGORIES]
-    return [Outcome(np.where(np.isnan(values), np.nan, values == each), time) for each in levels]
+    levels = levels[1:] if len(levels) == 2 and not has_duration else levels[:MOST_CATEGORIES]
+    return [np.where(np.isnan(values), np.nan, values == each) for each in levels]
 
 
 def _arms(treatment: Floats) -> Ints:
@@ -144,7 +124,7 @@ def _problem(name: str, variable: Variable, arms: Ints) -> str:
 
 def _from_clusters(
     variables: Mapping[str, Variable],
-    outcomes: list[Outcome],
+    outcomes: list[Floats],
     cluster: Ints,
     known: dict[str, Ints],
 ) -> dict[str, Variable]:
@@ -152,7 +132,7 @@ def _from_clusters(
 
     `known` is given, for each blank of a shared value, a row of the cluster that has it.
     """
-    found, averaged = {}, [each.values for each in outcomes[:3]]
+    found, averaged = {}, outcomes[:3]
     for name in known:
         values = variables[name].values
         seen = np.flatnonzero(~np.isnan(values))
@@ -267,10 +247,6 @@ class _Regression:
             self.deviation = float(np.sqrt(squares / rng.chisquare(len(y) + len(free))))
         return predicted
 
-    def forget(self, features: slice) -> None:
-        """Start some coefficients again, since their features have changed."""
-        self.mode[features] = self.coef[features] = 0
-
 
 def _predictor(coef: Floats, x: Array) -> Array:
     return np.dot(coef.astype(x.dtype), x)  # type: ignore[no-any-return]
@@ -286,17 +262,16 @@ def _weighted_gram(x: Array, weight: Array) -> Array:
 class _OutcomeModel:
     """The likelihood of one outcome: normal, logistic, or that of proportional hazards."""
 
-    def __init__(self, outcome: Outcome, width: int) -> None:
-        self.is_seen = ~np.isnan(outcome.values)
+    def __init__(self, outcome: Floats, rank: Ints | None, width: int) -> None:
+        self.is_seen, self.rank = ~np.isnan(outcome), rank  # the rank is of the follow-up time
         self.seen = slice(None) if self.is_seen.all() else np.flatnonzero(self.is_seen)
-        values = outcome.values[self.seen]
-        self.rank = None if outcome.time is None else np.unique(outcome.time, False, True)[1]
+        values = outcome[self.seen]
         self.model = _Regression("normal", np.zeros(width), np.zeros(width))
         if self.rank is not None or len(np.unique(values)) == 2:
             self.model.family = "logistic" if self.rank is None else "poisson"
-            y = outcome.values == values.max()
+            y = outcome == values.max()
         else:
-            y = np.nan_to_num((outcome.values - values.mean()) / values.std())
+            y = np.nan_to_num((outcome - values.mean()) / values.std())
         self.y: Array = y.astype(np.float32)
         self.given = self.y[self.seen].copy()
         self.predicted: Array = np.zeros_like(self.y)
@@ -355,15 +330,19 @@ class _Chain:
     """A Gibbs sampler over the blanks and the coefficients of every model."""
 
     def __init__(
-        self, variables: Sequence[Variable], outcomes: Sequence[Outcome], rng: np.random.Generator
+        self,
+        variables: Mapping[str, Variable],
+        outcomes: Sequence[Floats],
+        ranks: Ints | None,
+        rng: np.random.Generator,
     ) -> None:
-        self.rng, self.columns, self.width = rng, list[_Column](), 1
-        for variable in variables:
+        self.rng, self.names, self.columns, self.width = rng, list(variables), list[_Column](), 1
+        for variable in variables.values():
             self.columns.append(column := _Column(variable, self.width, rng))
             self.width += len(column.table)
         self.linear = np.concatenate([column.linear for column in self.columns])
         total = self.width + min(_MOST_PRODUCTS, len(self.linear) * (len(self.linear) - 1) // 2)
-        self.x = np.zeros((total, len(variables[0].values)), np.float32)  # [feature, row]
+        self.x = np.zeros((total, len(column.state)), np.float32)  # [feature, row]
         self.x[0] = 1
         for column in self.columns:
             self.x[column.features] = column.table[:, column.state]
@@ -371,11 +350,8 @@ class _Chain:
         self.scales = np.full(total, _BEND_SCALE)
         self.scales[0], self.scales[self.linear] = 10, _LINEAR_SCALE
         self.products = np.empty((0, 2), int)  # the two features behind each of the last ones
-        self.outcomes = [
-            _OutcomeModel(each, total)
-            for each in outcomes
-            if len(np.unique(each.values[~np.isnan(each.values)])) > 1
-        ]
+        varying = [y for y in outcomes if len(np.unique(y[~np.isnan(y)])) > 1]
+        self.outcomes = [_OutcomeModel(y, ranks, total) for y in varying]
         # A category has a model for each level but the commonest.
         self.models = {
             column: [
@@ -386,6 +362,22 @@ class _Chain:
             if len(column.blank) and len(column.table)
         }
 
+    def draws(self, wanted: Sequence[str]) -> Iterator[dict[str, Ints]]:
+        """After a burn-in, for each wanted variable and row, the row whose value it takes."""
+        # A chain forgets at about the rate of the missing information (Schafer 1997).
+        share = np.clip(max(len(each.blank) / len(each.state) for each in self.columns), 0.2, 0.99)
+        thinning = min(int(np.ceil(np.log(_LEFT_CORRELATION) / np.log(share))), _LONGEST_THINNING)
+        for _ in range(3):
+            self.sweep(thinning)
+            self.choose_products()
+            for outcome in self.outcomes:
+                outcome.choose_scale(self.x)
+        self.sweep(thinning)
+        columns = {name: self.columns[self.names.index(name)] for name in wanted}
+        while True:
+            self.sweep(thinning)
+            yield {name: column.first[column.state] for name, column in columns.items()}
+
     def sweep(self, times: int) -> None:
         """Draw every model and every blank anew, so many times."""
         for _ in range(times):
@@ -395,7 +387,7 @@ class _Chain:
                 self._redraw(column)
 
     def gram(self) -> Floats:
-        """`x @ x.T`. A column's draw changes few features, so only theirs is worked out again."""
+        """`x @ x.T`. A column's draw changes few features, so only their part is redone."""
         stale = np.flatnonzero(self._is_stale)
         products = np.dot(self.x, self.x[stale].T)
         self._gram[:, stale], self._gram[stale], self._is_stale[stale] = products, products.T, False
@@ -418,7 +410,7 @@ class _Chain:
         self.x[self.width : self.width + len(best)] = self.x[self.products].prod(axis=1)
         for models in [*self.models.values(), [each.model for each in self.outcomes]]:
             for model in models:
-                model.forget(slice(self.width, None))
+                model.mode[self.width :] = model.coef[self.width :] = 0  # their features are new
 
     def _redraw(self, column: _Column) -> None:
         rows, x, present = column.blank, self.x, column.state[column.blank]

@@ -327,9 +327,7 @@ def _assumptions(findings: Findings) -> Iterator[Part]:
     if labels := findings[0].effect.request.options.labels:
         key = "; ".join(f"{name} is {label}" for name, label in labels.items())
         yield Text(f"In the data, {key}.", "note")
-    lines = (
-        text + whose for text, whose in _shared(findings, lambda each: each.effect.assumptions)
-    )
+    lines = map("".join, _shared(findings, lambda each: each.effect.assumptions))
     yield Text("\n  - ".join(["An estimate is a causal effect if these hold:", *lines]))
     yield Text("Why this identifies the effect", "heading")
     told = (text for each in estimands for text in [each.summary(), *each.reasoning()])
