@@ -25,7 +25,8 @@ LEAST_ROWS = 16_384  # on shorter arrays, threads spend their time handing over 
 _MOST_THREADS = 8  # more would only wait for that lock
 
 _is_worker: ContextVar[bool] = ContextVar("is_worker", default=False)
-_sharing_blas = threading.Lock()
+_counting = threading.RLock()
+_limits: list[Any] = []  # an item for each caller of `one_blas_thread`; the first is the limit
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     cached_property = functools.cached_property
@@ -74,7 +75,7 @@ def _threaded(function: Callable[[T], R], items: Iterable[T], count: int) -> Ite
         return function(item)
 
     running: deque[Future[R]] = deque()
-    with _one_blas_thread(), ThreadPoolExecutor(count) as pool:
+    with one_blas_thread(), ThreadPoolExecutor(count) as pool:
         try:
             for item in items:
                 running.append(pool.submit(copy_context().run, work, item))
@@ -87,16 +88,24 @@ def _threaded(function: Callable[[T], R], items: Iterable[T], count: int) -> Ite
 
 
 @contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """Keep BLAS to one thread. That limit is the whole process's, so it has one owner at a time."""
-    if not _sharing_blas.acquire(blocking=False):
+def one_blas_thread() -> Iterator[None]:
+    """Keep BLAS to one thread, because its rounding would follow the number of cores.
+
+    The limit is the whole process's, so the last of several callers to finish lifts it.
+    """
+    if threads() == 1:
         yield
         return
+    with _counting:
+        _limits.append(
+            None if _limits else _libraries(len(sys.modules)).limit(limits=1, user_api="blas")
+        )
     try:
-        with _libraries(len(sys.modules)).limit(limits=1, user_api="blas"):
-            yield
+        yield
     finally:
-        _sharing_blas.release()
+        with _counting:
+            if limit := _limits.pop():
+                limit.restore_original_limits()
 
 
 @functools.lru_cache(1)

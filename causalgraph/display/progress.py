@@ -5,9 +5,11 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
+
+from causalgraph.parallel import one_blas_thread
 
 T = TypeVar("T")
 
@@ -23,10 +25,15 @@ def progress(steps: Iterable[T], label: str, total: int | None = None) -> Iterab
 
 @contextmanager
 def working(label: str) -> Iterator[None]:
-    """Show the seconds and the passes over the rows so far, for work of unknown length."""
-    if _passes.get() is not None or not _is_watched():
+    """The setting of every public call that may take long: BLAS on one thread, and a clock."""
+    is_shown = _passes.get() is None and _is_watched()
+    with one_blas_thread(), _clock(label) if is_shown else nullcontext():
         yield
-        return
+
+
+@contextmanager
+def _clock(label: str) -> Iterator[None]:
+    """Show the seconds and the passes over the rows so far, for work of unknown length."""
     passes, is_done, start = [0], threading.Event(), time.monotonic()
 
     def status() -> str:
