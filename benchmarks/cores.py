@@ -39,9 +39,8 @@ def jobs(folder):
         return estimand, path
 
     def draws():
-        effect = cg.estimate(*standard(100_000), cg.Weighting(cg.Logit()))
-        checks = ["placebo_treatment", "random_common_cause", "subset"]
-        return lambda: cg.refute(effect, checks)["subset"].statistic
+        effect = cg.estimate(*standard(20_000, 40))
+        return lambda: cg.refute(effect, "subset")["subset"].statistic
 
     forest = RandomForestClassifier(30, min_samples_leaf=50)
     return {
@@ -55,7 +54,7 @@ def jobs(folder):
         "20 imputations, 100,000 rows": estimating(
             lambda: (blanks.ESTIMAND, blanks.study("linear", 100_000, 0)), missing="impute"
         ),
-        "three classic checks, 100,000 rows": draws,
+        "100 draws of a check, 40 covariates, 20,000 rows": draws,
     }
 
 

@@ -26,7 +26,8 @@ _MOST_THREADS = 8  # more would only wait for that lock
 
 _is_worker: ContextVar[bool] = ContextVar("is_worker", default=False)
 _counting = threading.RLock()
-_limits: list[Any] = []  # an item for each caller of `one_blas_thread`; the first is the limit
+# For each caller of `one_blas_thread`: the limit that it set, if first, and the one it found.
+_limits: list[tuple[Any, int]] = []
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     cached_property = functools.cached_property
@@ -44,11 +45,13 @@ else:
 
 
 def threads() -> int:
-    """How many threads to use: `OMP_NUM_THREADS`, or else one for each core of this process."""
+    """How many threads to use: `OMP_NUM_THREADS`, or else one for each core that BLAS may use."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         return max(int(asked), 1)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    with _counting:
+        allowed = _limits[0][1] if _limits else _blas_threads()
+    return min(cores or 1, allowed, _MOST_THREADS)
 
 
 def in_parallel(
@@ -97,20 +100,24 @@ def one_blas_thread() -> Iterator[None]:
         yield
         return
     with _counting:
-        _limits.append(
-            None if _limits else _libraries(len(sys.modules)).limit(limits=1, user_api="blas")
-        )
+        allowed = _blas_threads()
+        _limits.append((None if _limits else _blas(len(sys.modules)).limit(limits=1), allowed))
     try:
         yield
     finally:
         with _counting:
-            if limit := _limits.pop():
+            if limit := _limits.pop()[0]:
                 limit.restore_original_limits()
 
 
+def _blas_threads() -> int:
+    counts = (library.num_threads for library in _blas(len(sys.modules)).lib_controllers)
+    return min(counts, default=_MOST_THREADS)
+
+
 @functools.lru_cache(1)
-def _libraries(modules: int) -> Any:
-    """The loaded libraries, which are looked for again only when more `modules` are imported."""
+def _blas(modules: int) -> Any:
+    """The BLAS libraries, which are looked for again only when more `modules` are imported."""
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas")

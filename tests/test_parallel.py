@@ -9,11 +9,11 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import causalgraph as cg
 from causalgraph.models.learners import suits_threads
-from causalgraph.parallel import in_parallel, threads
+from causalgraph.parallel import in_parallel, one_blas_thread, threads
 from tests.simulations.studies import standard
 
 
@@ -79,3 +79,12 @@ def test_folds_are_the_same_on_any_number_of_threads(monkeypatch, solver):
     assert warnings.filters == filters
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     np.testing.assert_allclose(cg.propensity(*study, learner).scores, threaded, rtol=1e-12)
+
+
+def test_a_limit_on_blas_is_a_limit_on_the_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    free = threads()
+    with one_blas_thread():
+        assert threads() == free
+    with threadpool_limits(1):
+        assert threads() == 1

@@ -8,6 +8,7 @@ interval and the overlap rule; the peers run without bootstraps.
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -185,7 +186,8 @@ def show(name, ours, peers):
 
 def import_time(python, statement):
     command = [python, "-c", IMPORT.format(statement)]
-    return min(float(subprocess.check_output(command)) for _ in range(5)), None
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package is compiled
+    return min(float(subprocess.check_output(command, env=env)) for _ in range(9)), None
 
 
 def main():

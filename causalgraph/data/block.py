@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 BLOCK_ROWS = 8192  # short enough for the processor's cache, long enough to hide Python's overhead
 _FEW_COLUMNS = 20  # with so few, a block can be four times as long
-_MEMO_SIZE = 8
+_MEMO_SIZE = 12
 _LOOSE_VALUES = 1 << 18  # fewer are not worth a merge
 _FEW_ROWS = 3  # BLAS multiplies by so few vectors quicker one by one than as a matrix
 _ONES = np.ones(4 * BLOCK_ROWS)
@@ -118,12 +118,12 @@ class Block:
     def apart_from(self, name: str) -> Block:
         """The rows for work that never reads this column, and so is remembered when it changes."""
 
-        def with_predictions() -> Block:
-            # Arrays alone are handed on: remembered blocks would keep each other alive in a chain.
-            arrays = {k: v for k, v in self.memo.copy().items() if isinstance(v, np.ndarray)}
-            return replace(self, memo=arrays)
+        def twin() -> Block:
+            # Remembered blocks are not handed on: they would keep each other alive in a chain.
+            known = {k: v for k, v in self.memo.copy().items() if not isinstance(v, Block)}
+            return replace(self, memo=known)
 
-        return self.remembered(("apart from", name), with_predictions)
+        return self.remembered(("apart from", name), twin)
 
     def cells(self, names: Sequence[str]) -> Ints:
         """A code for each combination of the columns' values that occurs, in their order."""

@@ -18,6 +18,7 @@ from causalgraph.diagnostics.balance import standardised_gaps
 from causalgraph.diagnostics.chances import TARGETS, in_arm
 from causalgraph.diagnostics.positivity import Overlap, level_overlap
 from causalgraph.display.plots import curve
+from causalgraph.display.progress import working
 from causalgraph.display.tables import BalanceTable
 from causalgraph.display.text import Printable
 from causalgraph.errors import (
@@ -175,7 +176,7 @@ def dose_response(
     request = Request.of(estimand, data, chosen, options)
     require_baseline(request.estimand, request.options)
     named = _named(at)
-    with offering_imputation(request):
+    with working("Estimating"), offering_imputation(request):
         if missing == "impute":
             rows = partial(_rows, method=chosen, named=named)
             curves = each_imputation(request, rows, lambda each, _: _curve(each, chosen, named))

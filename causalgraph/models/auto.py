@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import ClassVar, Self
 
 import numpy as np
@@ -108,12 +108,11 @@ def _slopes_by_arm(
     if fewest < ROWS_PER_FEATURE * count:
         return ()
     factors = [(factor,) for at, each in others.items() for factor in each.bounded(at)]
-    slopes, treatment = as_features(variables, factors), sample.treatment
+    treatment = sample.treatment
+    slopes = _apart_from(treatment, as_features(variables, factors))
 
     def values(block: Block) -> Floats:
-        rest = block.apart_from(treatment)
-        scores = rest.remembered(slopes.values, lambda: slopes.values(rest))
-        return scores * (block.columns[treatment] - 0.5)
+        return slopes.values(block) * (block.columns[treatment] - 0.5)
 
     names = tuple(f"{name}*{treatment}({sample.arms[1]})" for name in slopes.names)
     return (Learned(names, values),)
@@ -165,9 +164,13 @@ def _by_arm(chosen: Selection, base: Basis, sample: Sample, block: Block) -> Bas
         p: cost for p, cost in chosen.products.items() if parts[p] and parts[p] not in varying
     }
     basis = replace(chosen, products=shared).added_to(base)
+    treatment = sample.treatment
+    if shared and any(each.is_arm for each in chosen.candidates.variables):
+        *others, own = basis.learned
+        basis = replace(basis, learned=(*others, _apart_from(treatment, own)))
     if not varying:
         return basis
-    products, treatment = as_features(chosen.candidates.variables, tuple(varying)), sample.treatment
+    products = _apart_from(treatment, as_features(chosen.candidates.variables, tuple(varying)))
     values, arms = products.values(block), np.unique(block.columns[treatment])
     seen = [values[:, block.columns[treatment] == each] for each in arms]
     low, high = (
@@ -183,22 +186,36 @@ def _by_arm(chosen: Selection, base: Basis, sample: Sample, block: Block) -> Bas
     return replace(basis, learned=(*basis.learned, Learned(labels, copies)))
 
 
+def _apart_from(treatment: str, features: Learned) -> Learned:
+    """Features that never read the treatment, and so are computed once for all its values."""
+
+    def values(block: Block) -> Floats:
+        rest = block.apart_from(treatment)
+        return rest.remembered(features.values, lambda: features.values(rest))
+
+    return Learned(features.names, values)
+
+
 def _score_terms(score: Fitted, sample: Sample, *, by_arm: bool) -> Learned:
     """The propensity score as terms, with a slope `by_arm` if the arm is a covariate.
 
     The treatment less its score is uncorrelated with every function of the covariates, so a term
     that the search missed then biases nothing to first order (Robins, Mark and Newey 1992).
     """
-    treatment, arms = sample.treatment, np.arange(len(sample.arms))[:, None]
+    treatment, arms = sample.treatment, sample.arms
     is_by_arm = by_arm and len(arms) and treatment in sample.covariates
     centre = 0.0 if len(arms) else sample.centres.get(treatment, 0.0)
 
     def values(block: Block) -> Floats:
-        predicted = score.predict(block.apart_from(treatment)) - centre
+        predicted = score.predict(block.apart_from(treatment))
         if not is_by_arm:
-            return predicted
-        chances = np.vstack([1 - predicted.sum(axis=0), predicted])
-        return np.vstack([predicted, chances * (block.columns[treatment] == arms)])
+            return predicted - centre
+        terms = np.empty((len(predicted) + len(arms), len(block)))
+        terms[: len(predicted)], crossed = predicted, terms[len(predicted) :]
+        chances = reduce(np.subtract, predicted, 1.0), *predicted
+        for arm, (chance, row) in enumerate(zip(chances, crossed, strict=True)):
+            np.multiply(chance, block.columns[treatment] == arm, out=row)
+        return terms
 
     names = [f"P({treatment} = {arm})" for arm in sample.arms]
     crossed = [f"{name}*{treatment}[{arm}]" for name, arm in zip(names, sample.arms, strict=True)]

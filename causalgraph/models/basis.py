@@ -178,6 +178,28 @@ class Basis:
         terms = dict.fromkeys([*self.terms, *(tuple(name for name, _ in f) for f in added)])
         return replace(self, terms=tuple(terms), features=(*self.features, *added))
 
+    def reading(self, column: str) -> tuple[Basis, Ints]:
+        """The part of the basis that may read a column, and the places of its features.
+
+        The rest of a design serves for every value of that column.
+        """
+        if column not in self._readers:
+            names = {column, *(name for name, twin in self.twins.items() if twin[0] == column)}
+            own = [at for at, f in enumerate(self.features) if any(n in names for n, _ in f)]
+            knots = {name: each for name, each in self.knots.items() if name == column}
+            part = replace(self, features=tuple(self.features[at] for at in own), knots=knots)
+            vars(part)["centred"] = self.centred
+            after = 1 + len(self.features)
+            bent = [name for name, mix in self._bends.items() for _ in mix]
+            places = [0, *(1 + at for at in own)]
+            places += [after + at for at, name in enumerate(bent) if name == column]
+            self._readers[column] = part, np.array([*places, *range(after + len(bent), self.width)])
+        return self._readers[column]
+
+    @cached_property
+    def _readers(self) -> dict[str, tuple[Basis, Ints]]:
+        return {}
+
     def holds(self, other: Basis) -> bool:
         """Whether it has all of another basis's features, and they can be told apart."""
         return len(set(self._keys)) == self.width and set(other._keys) <= set(self._keys)
@@ -234,7 +256,7 @@ class Basis:
         if self.knots or self.learned or self.coders:
             return object()
         settings = (tuple(each.items()) for each in (self.centres, self.wide, self.twins))
-        return frozenset([(self.features, self.centres_products, *settings)])  # keeps its hash
+        return frozenset([(self.features, self.centred, *settings)])  # keeps its hash
 
     def layout(self, sample: Sample) -> list[tuple[str, Feature]]:
         """The name and factors of every column of the design, in order."""

@@ -186,6 +186,16 @@ class Fitted:
         """
         return np.zeros((len(derivative), 0))
 
+    def predict_changed(self, block: Block, column: str, changed: Block) -> Floats:
+        """`predict` for a block with one column `changed`, which may reuse work on the block."""
+        return self.predict(changed)
+
+    def slope_changed(
+        self, block: Block, column: str, changed: Block, derivative: Floats
+    ) -> Floats:
+        """`slope`, in the same way."""
+        return self.slope(changed, derivative)
+
     def influence(self, slope: Floats) -> Callable[[Block], Floats | float]:
         """The first-stage term of the influence function of estimates with this total `slope`."""
         return lambda block: 0.0
@@ -253,10 +263,10 @@ class HeldAt(Fitted):
     value: float
 
     def predict(self, block: Block) -> Floats:
-        return self.fit.predict(self._set(block))
+        return self.fit.predict_changed(block, self.column, self._set(block))
 
     def slope(self, block: Block, derivative: Floats) -> Floats:
-        return self.fit.slope(self._set(block), derivative)
+        return self.fit.slope_changed(block, self.column, self._set(block), derivative)
 
     def influence(self, slope: Floats) -> Callable[[Block], Floats | float]:
         return self.fit.influence(slope)

@@ -34,7 +34,7 @@ _TOLERANCE = 1e-10
 REFIT_TOLERANCE = 1e-4
 # From a fit on the pilot, steps end when those that are left would add up to under so many standard
 # errors. A flexible model is only an approximation, and one step serves it (Le Cam 1956).
-_ERRORS_LEFT, _FLEXIBLE_ERRORS_LEFT = 1e-3, 0.7
+_ERRORS_LEFT, _FLEXIBLE_ERRORS_LEFT = 5e-4, 0.7
 _SMALL_MOVE = 0.5  # of a row's linear predictor, within which the loss is nearly quadratic
 
 
@@ -65,9 +65,34 @@ class Glm(Fitted):
 
     def slope(self, block: Block, derivative: Floats) -> Floats:
         pulled = self.response.family.pull(self.predict(block), derivative)
-        return (
-            self.basis.design(block).sums(pulled.reshape(-1, len(block))).reshape(len(pulled), -1)
-        )
+        sums = self.basis.design(block).sums(pulled.reshape(-1, len(block)))
+        return sums.reshape(len(pulled), -1)
+
+    def predict_changed(self, block: Block, column: str, changed: Block) -> Floats:
+        if column not in block.columns:
+            return self.predict(changed)
+        part, places = self.basis.reading(column)
+
+        def of_the_rest() -> Floats:
+            coef = self.coef.copy()
+            coef[:, places] = 0
+            return self.basis.design(block).times(coef)
+
+        def predicted() -> Floats:
+            eta = part.design(changed).times(self.coef[:, places])
+            return self.response.family.predict(eta + block.remembered((self, part), of_the_rest))
+
+        return changed.remembered(self, predicted)
+
+    def slope_changed(
+        self, block: Block, column: str, changed: Block, derivative: Floats
+    ) -> Floats:
+        part, places = self.basis.reading(column)
+        predicted = self.predict_changed(block, column, changed)
+        pulled = self.response.family.pull(predicted, derivative).reshape(-1, len(block))
+        sums = self.basis.design(block).sums(pulled)
+        sums[:, places] = part.design(changed).sums(pulled)
+        return sums.reshape(len(derivative), -1)
 
     def influence(self, slope: Floats) -> Callable[[Block], Floats]:
         direction = (slope @ self.inverse).reshape(-1, self.basis.width)
@@ -355,7 +380,7 @@ class _Newton:
         elif (
             type(at.response.family) is Family
             or gain < least_gain
-            or self._is_last(step, gain**2 / information)
+            or self._is_last(step, (gain / 2) ** 2 / information)
         ):
             self.result = replace(self.at, rows=rows, mean=sums / weight)
 

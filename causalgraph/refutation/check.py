@@ -252,10 +252,18 @@ def on_rows(used: int, given: int) -> str:
 
 
 def fit_each(
-    fit: Callable[[Any], T], items: Iterable[Any], count: int, sample: Sample, label: str
+    fit: Callable[[Any], T],
+    items: Iterable[Any],
+    count: int,
+    sample: Sample,
+    label: str,
+    effort: float = 1,
 ) -> list[T]:
-    """Independent fits on rows like the sample's, with a progress bar, on threads if they gain."""
-    rows = sample.n * max(1, len(sample.covariates) / _USUAL_COVARIATES)
+    """Independent fits on rows like the sample's, with a progress bar, on threads if they gain.
+
+    `effort` is the work for each row, against that of the default estimator.
+    """
+    rows = effort * sample.n * max(1, len(sample.covariates) / _USUAL_COVARIATES)
     return list(progress(in_parallel(fit, items, rows), label, count))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
-from causalgraph.display.progress import progress
+from causalgraph.display.progress import progress, working
 from causalgraph.errors import (
     CausalGraphError,
     MethodError,
@@ -30,6 +30,7 @@ _CLASS_NAMES = {snake_case(name): name for name in dir(built_in)}
 CHECK_NAMES = tuple(_CLASS_NAMES)
 
 
+@working("Checking")
 def refute(
     effect: Effect, checks: Iterable[AnyCheck] | AnyCheck | None = None, *, seed: int = 0
 ) -> Verdicts:

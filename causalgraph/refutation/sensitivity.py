@@ -20,6 +20,7 @@ from causalgraph.data.block import Floats, Ints
 from causalgraph.data.sample import Sample
 from causalgraph.display import CONTROL, MUTED, TREATED
 from causalgraph.display.plots import axes, label
+from causalgraph.display.progress import working
 from causalgraph.display.text import Printable, number
 from causalgraph.errors import CausalGraphError, Message, MethodError, listing, suggestion
 from causalgraph.estimators.effect import Effect
@@ -160,6 +161,7 @@ class Sensitivity(Printable, Result):
         return ax
 
 
+@working("Bounding")
 def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) -> Sensitivity:
     """How strong a hidden confounder would have to be to overturn an adjusted effect.
 

@@ -13,7 +13,7 @@ from pandas.api.types import is_list_like, is_scalar
 from causalgraph.data.block import Array
 from causalgraph.data.schema import refuse_gaps, survey
 from causalgraph.data.source import Table, open_source, present
-from causalgraph.display.progress import progress
+from causalgraph.display.progress import progress, working
 from causalgraph.display.text import Printable
 from causalgraph.errors import (
     Caveat,
@@ -113,8 +113,9 @@ class StructuralModel(Printable, Result):
         )
         sample = read_nodes(data, graph.nodes, reading)
         fits = in_parallel(lambda n: learn(sample, n, graph.parents(n)), graph.nodes, sample.n)
-        learned = progress(fits, "Mechanisms", len(graph.nodes))
-        return cls(graph, dict(zip(graph.nodes, learned, strict=True)))
+        with working("Fitting"):
+            learned = progress(fits, "Mechanisms", len(graph.nodes))
+            return cls(graph, dict(zip(graph.nodes, learned, strict=True)))
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -144,7 +145,7 @@ class StructuralModel(Printable, Result):
         require_whole("n", n, 1)
         require_whole("seed", seed, 0)
         columns, caveats = self._intervention(do, pd.RangeIndex(n))
-        for node, mechanism in self.mechanisms.items():
+        for node, mechanism in progress(self.mechanisms.items(), "Nodes"):
             if node not in columns:
                 columns[node] = mechanism.draw(self._parents(node, columns, n), _rng(seed, node))
         warn_of(caveats)
@@ -164,7 +165,7 @@ class StructuralModel(Printable, Result):
         affected = self._affected(set(changed))
         factual = self._read(frame, affected)
         order = _by_value(factual | changed, len(frame))
-        for node in affected:
+        for node in progress(affected, "Nodes"):
             before, after = (
                 self._parents(node, each, len(frame)) for each in (factual, factual | changed)
             )

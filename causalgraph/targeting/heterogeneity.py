@@ -105,7 +105,8 @@ class Heterogeneity(Printable, Result):
             levels = listing(repr(self._arms[each]) for each in self._models)
             raise MethodError(f"treated={treated!r} has no effects by row. These have: {levels}.")
         model, rows = self._models[arm], NewRows(frame, self._columns)
-        value, se, df = model.estimates(rows.block)
+        with working("Predicting"):
+            value, se, df = model.estimates(rows.block)
         found = _table(value, se, df, self.level)
         found.loc[rows.is_unusable] = np.nan
         is_plain = ~(rows.is_unusable | rows.is_outside)
@@ -130,7 +131,8 @@ class Heterogeneity(Printable, Result):
                 "A policy is valued on the study's rows, which a pickle leaves out. Call .policy() "
                 "before pickling, and pickle the policy too."
             )
-        return self._evidence.policy(cost, depth)
+        with working("Choosing a policy"):
+            return self._evidence.policy(cost, depth)
 
     def sentence(self) -> str:
         """The finding in words."""

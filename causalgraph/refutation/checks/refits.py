@@ -123,7 +123,8 @@ class Refitter:
                 return np.nan, f" The last gave this reason. {error}"
 
         # Only this thread draws random numbers, so the number of threads changes no draw.
-        attempts = fit_each(attempt, islice(draws, count), count, self.sample, label)
+        effort = 0.25 if self.method.is_textbook else 1
+        attempts = fit_each(attempt, islice(draws, count), count, self.sample, label, effort)
         fitted = np.array([value for value, _ in attempts if np.isfinite(value)])
         if (lost := count - len(fitted)) > min(count / 2, count - 2):
             reason = next((reason for _, reason in reversed(attempts) if reason), "")
