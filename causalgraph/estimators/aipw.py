@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from causalgraph.data.block import Block, ByRow, Floats, is_ones, times
+from causalgraph.data.block import Block, ByRow, Floats, is_ones, ones, times
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.chances import TARGETS, Target, in_arm
 from causalgraph.errors import MethodError, require_whole
@@ -177,8 +177,7 @@ def weighted(
 
     fit = aipw(found.sample, task, outcomes, reweight, score)
     if not is_orthogonal or len(target.tilted) > 1:
-        stage = score_stage(score, target, is_orthogonal=is_orthogonal)
-        fit = replace(fit, first_stages=(*fit.first_stages, stage))
+        return fit.scored(found, score_stage(score, target, is_orthogonal=is_orthogonal))
     return fit.scored(found)
 
 
@@ -204,12 +203,13 @@ def aipw(
     def sums(block: Block) -> tuple[float, Floats, Floats, Floats, tuple[Floats, ...]]:
         """The two averages' denominators and numerators, and their slopes by each outcome model."""
         member, weight, prediction = terms(block)
-        predicted, residual = np.dot(prediction, member), np.vecdot(weight, block.y - prediction)
+        residual = np.vecdot(weight, block.y - prediction if outcomes else block.y)
         slopes = tuple(
             model.slope(block, np.array([member] + [weight[arm]] * is_weighted)[:, None])
             for arm, model in outcomes.items()
         )
-        return member.sum(), predicted, weight.sum(axis=1) + 1e-300, residual, slopes
+        arm_size = np.dot(weight, ones(len(block))) + 1e-300
+        return member.sum(), np.dot(prediction, member), arm_size, residual, slopes
 
     is_weighted = reweight is not None
     size, predicted, arm_size, residual, slopes = sample.sum(sums)

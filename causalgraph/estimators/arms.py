@@ -23,6 +23,7 @@ from causalgraph.estimators.method import Options, for_few_events
 from causalgraph.estimators.propensity import Propensity
 from causalgraph.estimators.scores import Scored, fit_score
 from causalgraph.inference.covariance import Covariance
+from causalgraph.inference.estimates import FirstStage
 from causalgraph.inference.intervals import Interval, wald
 from causalgraph.models.basis import holds_treatment, read_terms
 from causalgraph.models.fitted import Fitted
@@ -128,12 +129,13 @@ class ArmFit(AdjustedFit):
     debiased: Callable[[ArmFit], ArmFit | None] = lambda fit: None
     is_restricted: bool = False  # the user ruled out correcting for bias
 
-    def scored(self, found: Scored) -> Self:
-        """The fit with the propensity score that it rests on."""
+    def scored(self, found: Scored, *stages: FirstStage) -> Self:
+        """The fit with the propensity score that it rests on, and any first stage for that."""
         return replace(
             self,
             score=found.score,
             eligible=found.sample,
+            first_stages=self.first_stages + stages,
             nuisance={"propensity": [found.fitted], **self.nuisance},
             restrictions=found.restrictions + self.restrictions,
             caveats=found.caveats + self.caveats,

@@ -23,7 +23,8 @@ from causalgraph.data.block import (
     Ints,
     Keyed,
     Largest,
-    products,
+    ones,
+    own_products,
     sums_by,
 )
 from causalgraph.data.sample import Sample
@@ -100,13 +101,13 @@ def _by_row(estimates: Estimates, corrected: bool, power: int) -> Covariance:
 
     def moments(values: Floats) -> tuple[Floats, Floats]:
         squares = values * values
-        return products(values, values), np.vecdot(squares, squares)
+        return own_products(values), np.vecdot(squares, squares)
 
     def part(block: Block) -> tuple[tuple[Floats, Floats], Floats, Largest]:
         weight = np.abs(weights(block))
-        variance = weight**power
-        sums = [weight.sum(axis=1), np.vecdot(weight, weight), variance.sum(axis=1)]
-        sums.append(np.vecdot(variance, variance))
+        sums = [np.dot(weight, ones(len(block))), np.vecdot(weight, weight)]
+        variance = weight**2 if power == 2 else weight
+        sums += [sums[power - 1], np.vecdot(variance, variance)]
         return moments(influence(block)), np.array(sums), Largest(weight.max(axis=1))
 
     (matrix, fourth), sums, largest = sample.sum(part)

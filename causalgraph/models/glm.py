@@ -368,21 +368,22 @@ class _Newton:
         # A negative gain is rounding, which has swamped a curvature near 0.
         if is_slow := not -least_gain <= gain <= self._gain / 10:
             self.borrowed = None
-        self._best, self._gain = replace(at, **found), gain
-        step = step.reshape(at.coef.shape)
-        self.at = replace(self._best, coef=at.coef + step, loss=loss - gain / 2)
+        step, self._gain = step.reshape(at.coef.shape), gain
+        stepped = found | {"coef": at.coef + step, "loss": loss - gain / 2}
         if hessian is None and self._pilot:
             # Newton's own steps start here, and their progress is not judged by this one.
             self.borrowed, self._gain = None, np.inf
         elif is_slow and gain < least_gain:
             # Slow progress means a minimum at infinity, where an untried step can land anywhere.
-            self.result = replace(self._best, is_separated=True)
+            self.result = replace(at, **found, is_separated=True)
         elif (
             type(at.response.family) is Family
             or gain < least_gain
             or self._is_last(step, (gain / 2) ** 2 / information)
         ):
-            self.result = replace(self.at, rows=rows, mean=sums / weight)
+            self.result = replace(at, **stepped, rows=rows, mean=sums / weight)
+        if self.result is None:
+            self._best, self.at = replace(at, **found), replace(at, **stepped)
 
     def _is_last(self, step: Floats, gain_left: float) -> bool:
         """Whether a step is so short that its square, which is left, does not matter.
@@ -390,7 +391,9 @@ class _Newton:
         The pilot must show every feature, for a rare one can take a long step at little gain.
         """
         enough = _FLEXIBLE_ERRORS_LEFT if self.at.corrects else _ERRORS_LEFT
-        if not self._pilot or gain_left > enough**2 or self._first_rank < self.at.rank:
+        if not (self._pilot and self._inverter) or gain_left > enough**2:
+            return False
+        if self._first_rank < self._inverter.rank:
             return False
         design = self.at.basis.design
         moved = self._pilot.sum(lambda block: Largest(abs(design(block).times(step)).max()))
