@@ -369,7 +369,7 @@ class _Newton:
         if is_slow := not -least_gain <= gain <= self._gain / 10:
             self.borrowed = None
         step, self._gain = step.reshape(at.coef.shape), gain
-        stepped = found | {"coef": at.coef + step, "loss": loss - gain / 2}
+        stepped: dict[str, Any] = found | {"coef": at.coef + step, "loss": loss - gain / 2}
         if hessian is None and self._pilot:
             # Newton's own steps start here, and their progress is not judged by this one.
             self.borrowed, self._gain = None, np.inf

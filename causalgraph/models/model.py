@@ -243,7 +243,7 @@ def require_model(model: object, role: str) -> None:
 
 def is_flexible(*models: AnyModel) -> bool:
     """Whether any of the models finds its own shape, so that textbook intervals are too short."""
-    return any(is_learner(m) or (isinstance(m, Model) and m.is_flexible) for m in models)
+    return any(m.is_flexible if isinstance(m, Model) else is_learner(m) for m in models)
 
 
 def fit_models(
