@@ -35,7 +35,9 @@ REFIT_TOLERANCE = 1e-4
 # From a fit on the pilot, steps end when those that are left would add up to under so many standard
 # errors. A flexible model is only an approximation, and one step serves it (Le Cam 1956).
 _ERRORS_LEFT, _FLEXIBLE_ERRORS_LEFT = 5e-4, 0.7
-_SMALL_MOVE = 0.5  # of a row's linear predictor, within which the loss is nearly quadratic
+# Nor may the last step move any row's linear predictor further than this. The Hessian, and so the
+# standard error, dates from before it, and the loss is nearly quadratic within the larger one.
+_LAST_MOVE, _FLEXIBLE_LAST_MOVE = 0.005, 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -397,7 +399,7 @@ class _Newton:
             return False
         design = self.at.basis.design
         moved = self._pilot.sum(lambda block: Largest(abs(design(block).times(step)).max()))
-        return bool(moved.value < _SMALL_MOVE)
+        return bool(moved.value < (_FLEXIBLE_LAST_MOVE if self.at.corrects else _LAST_MOVE))
 
 
 def _hessian(grams: Grams, basis: Basis, count: int) -> Floats:
