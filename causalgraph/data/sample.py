@@ -91,6 +91,7 @@ class Streamed:
 
 PILOT_ROWS = 100_000
 _QUANTILE_ROWS = 500_000
+_LOT_BINS, _FEW_REPEATS = 4096, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -312,20 +313,29 @@ class Sample:
             return self.held()
         rates = np.minimum(1, 0.98 * PILOT_ROWS / len(self.counts) / np.maximum(self.counts, 1))
 
-        def drawn(lot: Callable[[Block], Floats]) -> Sample:
-            def thin(block: Block) -> list[Block]:
-                rate = rates.take(block.t) if len(rates) > 1 else np.full(len(block), rates[0])
-                kept = block.take(rows := np.flatnonzero(lot(block) < rate))
-                return [kept.changed(w=kept.w / rate[rows])]
+        def drawn(lot: Callable[[Block], Floats]) -> tuple[Sample, Ints]:
+            """The rows drawn, and a histogram of all rows' lots."""
 
-            return self.with_rows(Block.join(self.sum(thin)))
+            def thin(block: Block) -> tuple[list[Block], Ints]:
+                rate = rates.take(block.t) if len(rates) > 1 else np.full(len(block), rates[0])
+                lots = lot(block)
+                # Far more than are due are repeats, with which a stream would fill the memory.
+                rows = np.flatnonzero(lots < rate)[: 2 * int(rate.sum()) + _FEW_REPEATS]
+                kept, bins = block.take(rows), (lots * (_LOT_BINS - 1)).astype(np.intp)
+                return [kept.changed(w=kept.w / rate[rows])], np.bincount(bins, None, _LOT_BINS)
+
+            blocks, histogram = self.sum(thin)
+            return self.with_rows(Block.join(blocks)), histogram
 
         # Rows are drawn by their values, so that their order does not matter. Rows that repeat
-        # would be drawn all or none, so where many do, they are drawn by position.
-        pilot = drawn(lot := self._lot_by_value())
+        # would be drawn all or none, so they are drawn by position where many repeat a little or
+        # one repeats a lot, as a row of filled-in blanks does.
+        pilot, histogram = drawn(lot := self._lot_by_value())
         lots = np.sort(pilot.gather(lot))
         expected, distinct = rates @ self.counts, np.count_nonzero(np.diff(lots) > 1e-9)
-        return pilot if 0.9 * expected < distinct <= pilot.n < 1.02 * expected else drawn(_lot)
+        is_even = histogram.max() < 2 * histogram.mean() + _FEW_REPEATS
+        is_fair = is_even and 0.9 * expected < distinct <= pilot.n < 1.02 * expected
+        return pilot if is_fair else drawn(_lot)[0]
 
     def _lot_by_value(self) -> Callable[[Block], Floats]:
         """A number in [0, 1): the far digits of a row's standardised distance from the centre."""

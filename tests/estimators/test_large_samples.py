@@ -5,7 +5,10 @@ import weakref
 
 import dask
 import dask.dataframe as dd
+import numpy as np
+import pandas as pd
 import pytest
+from scipy.special import expit
 
 import causalgraph as cg
 from causalgraph.data import sample
@@ -20,6 +23,47 @@ def test_starting_from_a_pilot_changes_neither_the_estimate_nor_its_error(monkey
     assert started.sample.pilot.n < 2100
     assert started.value == pytest.approx(direct.value, rel=1e-9)
     assert started.se == pytest.approx(direct.se, rel=1e-5)
+
+
+ONE_COVARIATE = cg.identify(cg.Graph("x -> {t y}; t -> y"), "t", "y")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_pilot_changes_no_error_of_a_rare_outcome(monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=30_000)
+    data = pd.DataFrame(
+        {"x": x, "t": rng.binomial(1, expit(x)), "y": rng.binomial(1, expit(x - 8))}
+    )
+    method = cg.Regression(cg.Logit(), pooled=True)
+    direct = cg.estimate(ONE_COVARIATE, data, method)
+    monkeypatch.setattr(sample, "PILOT_ROWS", 10_000)
+    assert cg.estimate(ONE_COVARIATE, data, method).se == pytest.approx(direct.se, rel=1e-3)
+
+
+@pytest.mark.parametrize("filled", [0.1, 0.2, 0.3, 0.4])
+def test_a_pilot_holds_its_share_of_a_row_that_repeats(monkeypatch, filled):
+    monkeypatch.setattr(sample, "PILOT_ROWS", 10_000)
+    rng = np.random.default_rng(0)
+    is_filled = rng.random(40_000) < 0.07
+    x = np.where(is_filled, filled, rng.normal(size=len(is_filled)))
+    chance = expit(x / 2 + 2 * is_filled)
+    data = pd.DataFrame({"x": x, "t": rng.binomial(1, chance), "y": rng.binomial(1, chance)})
+    pilot = cg.estimate(ONE_COVARIATE, data, cg.Weighting(cg.Logit())).sample.pilot.whole("")
+    assert np.average(is_filled[pilot.row], weights=pilot.w) == pytest.approx(0.07, abs=0.01)
+
+
+def test_a_pilot_never_gathers_a_whole_stream_of_categories(monkeypatch):
+    monkeypatch.setattr(sample, "PILOT_ROWS", 2000)
+    sizes, join = [], sample.Block.join
+    monkeypatch.setattr(
+        sample.Block, "join", lambda blocks: sizes.append(sum(map(len, blocks))) or join(blocks)
+    )
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({name: rng.choice(["no", "yes"], 40_000) for name in "xty"})
+    with dask.config.set(scheduler="synchronous"):
+        assert cg.estimate(ONE_COVARIATE, dd.from_pandas(data, npartitions=2)).sample.is_streamed
+    assert 0 < max(sizes) < 5000
 
 
 @pytest.mark.parametrize("distance", ["propensity", "mahalanobis"])
