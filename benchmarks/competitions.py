@@ -10,7 +10,6 @@ studies are drawn from Kang and Schafer's (2007) design.
 """
 
 import argparse
-import time
 import warnings
 from pathlib import Path
 
@@ -38,7 +37,7 @@ def from_kang_schafer(runs):
 def measure(names, data, method, target):
     """One estimate against the mean true effect of its target, in SDs of the outcome."""
     truth = data["effect"][(data["t"] == 1) | (target == "ate")].mean()
-    estimand, spread, start = estimand_for(names), data["y"].std(), time.process_time()
+    estimand, spread = estimand_for(names), data["y"].std()
     try:
         effect = cg.estimate(estimand, data, method, target=target)
     except cg.OverlapError:
@@ -49,30 +48,27 @@ def measure(names, data, method, target):
         "error": abs(effect.value - truth) / spread,
         "covers": float(low <= truth <= high),
         "width": (high - low) / spread,
-        "seconds": time.process_time() - start,
     }
 
 
 def report(studies, method, target):
     found = pd.DataFrame([measure(*study, method, target) for study in studies])
-    found = found.reindex(columns=["refused", "error", "covers", "width", "seconds"])
+    found = found.reindex(columns=["refused", "error", "covers", "width"])
     error, means = found["error"], found.mean()
     print(
         f"| {target} | {len(found)} | {found['refused'].sum()} | {(error**2).mean() ** 0.5:.4f} "
-        f"| {error.max():.3f} | {means['covers']:.1%} | {means['width']:.3f} "
-        f"| {means['seconds']:.2f} |",
+        f"| {error.max():.3f} | {means['covers']:.1%} | {means['width']:.3f} |",
         flush=True,
     )
 
 
 def measure_rows(names, data):
     """The treated rows' own effects against the truth, in SDs of the outcome."""
-    treated, start = data[data["t"] == 1], time.process_time()
+    treated = data[data["t"] == 1]
     found = cg.heterogeneity(cg.estimate(estimand_for(names), data, target="att")).predict(treated)
     return {
         "error by row": ((found["value"] - treated["effect"]) ** 2).mean() ** 0.5 / data["y"].std(),
         "rows covered": treated["effect"].between(found["low"], found["high"]).mean(),
-        "CPU seconds": time.process_time() - start,
     }
 
 
@@ -91,8 +87,8 @@ def main():
         print(pd.DataFrame([measure_rows(*study) for study in studies]).mean().to_string())
         return
     method = cg.DoublyRobust(*[MODELS[arguments.model]] * 2)
-    print("| target | studies | refused | RMSE | worst | covers | width | CPU seconds |")
-    print("|---" * 8 + "|")
+    print("| target | studies | refused | RMSE | worst | covers | width |")
+    print("|---" * 7 + "|")
     if arguments.folder:
         report(from_folder(arguments.folder, arguments.first, arguments.every), method, "att")
         return

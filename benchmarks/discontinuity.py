@@ -1,15 +1,14 @@
-"""Discontinuities: coverage, the checks' error rates, and speed.
+"""Discontinuities: coverage, the checks' error rates, and speed beside rdrobust.
 
-python -m benchmarks.discontinuity [coverage] [checks] [speed]
+python -m benchmarks.discontinuity [coverage] [checks] [peers]
 """
 
-from importlib.util import find_spec
+from functools import partial
 
 import numpy as np
 
 import causalgraph as cg
-from benchmarks.instruments import covered, main, table
-from benchmarks.timing import timed
+from benchmarks.tables import BESIDE_PEERS, beside_peers, covered, main, table
 from causalgraph.refutation.check import Trial
 from tests.simulations.discontinuity import EFFECT, study
 
@@ -79,26 +78,25 @@ def checks(draws=400):
     table(header, (row(*each) for each in (SOUND | flawed).items()))
 
 
-def speed():
+def _rdrobust(data):
+    from rdrobust import rdrobust
+
+    return rdrobust(data["y"], data["x"]).ci.iloc[-1]
+
+
+def peers(sizes=(1000, 1_000_000)):
     """CPU seconds from the frame to the interval, with the bandwidth chosen from the data."""
-    if not (has_peer := find_spec("rdrobust") is not None):
-        print("Skipping rdrobust: `pip install rdrobust` adds it.")
+
+    def require_agreement(effect, ci):
+        np.testing.assert_allclose(ci, effect.ci, atol=0.01 * effect.se)
 
     def row(rows):
         data, estimand, _ = study(np.random.default_rng(3), rows)
-        ours, effect = timed(lambda: cg.estimate(estimand, data))
-        cells = [f"{rows:,}", f"{ours:.4f}", f"{timed(lambda: cg.refute(effect))[0]:.3f}"]
-        if has_peer:
-            from rdrobust import rdrobust
+        ours, theirs = partial(cg.estimate, estimand, data), {"rdrobust": partial(_rdrobust, data)}
+        return beside_peers(f"discontinuity, {rows:,} rows", ours, theirs, require_agreement)
 
-            theirs, fit = timed(lambda: rdrobust(data["y"], data["x"]))
-            np.testing.assert_allclose(fit.ci.iloc[-1], effect.ci, atol=0.01 * effect.se)
-            return *cells, f"{theirs:.3f} ({theirs / ours:.0f}x)"
-        return *cells, ""
-
-    header = ["rows", "LocalPolynomial", "its three checks", "rdrobust"]
-    table(header, map(row, (1000, 100_000, 1_000_000)))
+    table(BESIDE_PEERS, map(row, sizes))
 
 
 if __name__ == "__main__":
-    main(coverage, checks, speed)
+    main(coverage, checks, peers)

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +25,11 @@ def measure(folder, covariates):
         prepare(open_source(Path(folder, name)), Reading(missing="drop"), "t", "y", covariates)
 
     read("small.csv")  # loads the libraries
-    before, start = megabytes("VmRSS"), time.process_time()
+    before = megabytes("VmRSS")
     read("large.csv")
-    seconds, needed = time.process_time() - start, 8e-6 * ROWS * (len(covariates) + 2)
+    needed = 8e-6 * ROWS * (len(covariates) + 2)
     peak = megabytes("VmHWM") - before
-    print(f"{' '.join(covariates):24} needs {needed:.0f} MB, peak {peak:.0f} MB, {seconds:.1f} s")
+    print(f"{' '.join(covariates):24} needs {needed:.0f} MB, peak {peak:.0f} MB")
 
 
 def main():

@@ -1,20 +1,16 @@
-"""The partially linear model and two-way clustering: coverage and speed.
+"""Coverage of the partially linear model, and of two-way clustering.
 
-python -m benchmarks.fixed_effects [coverage] [two_way] [speed]
+python -m benchmarks.fixed_effects [coverage] [two_way]
 """
-
-from importlib.util import find_spec
 
 import numpy as np
 
 import causalgraph as cg
-from benchmarks.instruments import covered, main, table
-from benchmarks.timing import timed
+from benchmarks.tables import covered, main, table
 from tests.simulations.fixed_effects import (
     EFFECT,
     crossed_study,
     estimand,
-    large_study,
     panel_study,
 )
 
@@ -86,28 +82,5 @@ def two_way(draws=300):
     table(["method", "clusters", *_COLUMNS], (row(m, d) for m in methods for d in designs))
 
 
-def speed():
-    """CPU seconds from the frame to the clustered error, with 10,000 by 100 fixed effects."""
-    data, asked = large_study(np.random.default_rng(3)), estimand("firm year x")
-    if not find_spec("pyfixest"):
-        print("Skipping pyfixest: `pip install pyfixest` adds it.")
-
-    def row(name, data):
-        options = {"categorical": ["firm", "year"], "cluster": "firm"}
-        ours, effect = timed(lambda: cg.estimate(asked, data, LINEAR, **options))
-        if not find_spec("pyfixest"):
-            return name, f"{ours:.3f}", ""
-        from pyfixest import feols
-
-        theirs, fit = timed(lambda: feols("y ~ t + x | firm + year", data, vcov={"CRV1": "firm"}))
-        np.testing.assert_allclose(
-            (fit.coef()["t"], fit.se()["t"]), (effect.value, effect.se), 1e-5
-        )
-        return name, f"{ours:.3f}", f"{theirs:.3f} ({theirs / ours:.1f}x)"
-
-    orders = {"in random order": data, "sorted": data.sort_values(["firm", "year"])}
-    table(["rows", "PartiallyLinear", "pyfixest"], (row(*each) for each in orders.items()))
-
-
 if __name__ == "__main__":
-    main(coverage, two_way, speed)
+    main(coverage, two_way)

@@ -1,11 +1,9 @@
-"""Coverage and speed of effects with imputed covariates.
+"""Coverage of effects with imputed covariates.
 
-python -m benchmarks.imputation coverage [--rows 1000] [--runs 200] [--imputations 20] [DESIGN ...]
-python -m benchmarks.imputation speed [--rows 10000]
+python -m benchmarks.imputation [--rows 1000] [--runs 200] [--imputations 20] [DESIGN ...]
 """
 
 import argparse
-import time
 import warnings
 
 import numpy as np
@@ -30,26 +28,13 @@ def coverage(design, rows, seeds, imputations):
     )
 
 
-def speed(design, rows):
-    data, times = study(design, rows, 0), []
-    for _ in range(2):
-        start = time.process_time()
-        cg.estimate(ESTIMAND, data, missing="impute", **keywords(design))
-        times.append(time.process_time() - start)
-    print(f"{design:10} {rows:,} rows, 20 imputations and estimates: {min(times):.2f} CPU s")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("what", choices=["coverage", "speed"])
     parser.add_argument("designs", nargs="*", default=list(DESIGNS))
-    for name, default in {"rows": 0, "runs": 200, "first": 0, "imputations": 20}.items():
+    for name, default in {"rows": 1000, "runs": 200, "first": 0, "imputations": 20}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_intermixed_args()
     warnings.simplefilter("ignore", cg.CausalGraphWarning)
+    seeds = range(given.first, given.first + given.runs)
     for design in given.designs:
-        if given.what == "speed":
-            speed(design, given.rows or 10_000)
-        else:
-            seeds = range(given.first, given.first + given.runs)
-            coverage(design, given.rows or 1000, seeds, given.imputations)
+        coverage(design, given.rows, seeds, given.imputations)

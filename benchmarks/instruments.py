@@ -1,17 +1,15 @@
-"""Instruments and the front door: coverage, the checks' error rates, and speed.
+"""Instruments and the front door: coverage, the checks' error rates, and speed beside peers.
 
-python -m benchmarks.instruments [threshold] [coverage] [flexible] [frontdoor] [checks] [speed] ...
+python -m benchmarks.instruments [threshold] [coverage] [flexible] [frontdoor] [checks] [bends]
+    [peers]
 """
 
-import sys
-import warnings
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 
 import causalgraph as cg
-from benchmarks.timing import timed
+from benchmarks.tables import BESIDE_PEERS, beside_peers, covered, main, table
 from causalgraph.refutation.check import Trial
 from tests.simulations.instruments import (
     EFFECT,
@@ -22,18 +20,6 @@ from tests.simulations.instruments import (
 )
 
 LINEAR = cg.TwoStage(cg.Linear())
-
-
-def table(header, rows):
-    """Print a Markdown table, each row as soon as it is ready."""
-    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
-    for row in rows:
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
-
-
-def covered(intervals, truth):
-    """The share of intervals that hold the truth, in words."""
-    return f"{np.mean([low <= truth <= high for low, high in intervals]):.1%}"
 
 
 def threshold(draws=200_000):
@@ -184,62 +170,43 @@ def checks(draws=500):
     table(["design", "FirstStage", "OverIdentification"], (row(*each) for each in designs.items()))
 
 
-def _linearmodels(data, estimand, cluster):
+def _linearmodels(data, estimand):
     from linearmodels.iv import IV2SLS
 
     held, instruments = data[list(estimand.adjustment)].assign(one=1.0), list(estimand.instruments)
-    errors = {"cov_type": "clustered", "clusters": data[cluster]} if cluster else {}
+    errors = {"cov_type": "clustered", "clusters": data["g"]}
     fit = IV2SLS(data["y"], held, data["t"], data[instruments]).fit(debiased=True, **errors)
     return fit.params["t"], fit.std_errors["t"]
 
 
-def _pyfixest(data, estimand, cluster):
+def _pyfixest(data, estimand):
     from pyfixest import feols
 
     formula = f"y ~ {' + '.join(estimand.adjustment)} | t ~ {' + '.join(estimand.instruments)}"
-    fit = feols(formula, data, vcov={"CRV1": cluster} if cluster else "hetero")
+    fit = feols(formula, data, vcov={"CRV1": "g"})
     return fit.coef()["t"], fit.se()["t"]
 
 
-def speed():
-    """CPU seconds from the frame to the standard error, with 12 covariates and 2 instruments."""
-    peers = {"linearmodels": _linearmodels, "pyfixest": _pyfixest}
-    for name in [name for name in peers if not find_spec(name)]:
-        print(f"Skipping {name}: `pip install {name}` adds it.")
-        del peers[name]
+def peers(sizes=(3000, 1_000_000)):
+    """CPU seconds from the frame to the clustered error, with 12 covariates and 2 instruments."""
 
-    def row(rows, cluster):
+    def require_agreement(effect, found):
+        np.testing.assert_allclose(found, (effect.value, effect.se), rtol=1e-5)
+
+    def row(rows):
         rng = np.random.default_rng(4)
         data, estimand = instrument_study(rng, rows, rows / 100, count=2, covariates=12)
         data["g"] = rng.integers(200, size=rows)
-        ours, effect = timed(lambda: cg.estimate(estimand, data, LINEAR, cluster=cluster))
-        default, _ = timed(lambda: cg.estimate(estimand, data, cluster=cluster))
-        cells = [f"{rows:,}" + ", clustered" * bool(cluster), f"{default:.3f}", f"{ours:.4f}"]
-        for peer in peers.values():
-            theirs, found = timed(lambda peer=peer: peer(data, estimand, cluster))
-            np.testing.assert_allclose(found, (effect.value, effect.se), rtol=1e-5)
-            cells.append(f"{theirs:.3f} ({theirs / ours:.1f}x)")
-        return cells
+        ours = partial(cg.estimate, estimand, data, LINEAR, cluster="g")
+        theirs = {
+            "linearmodels": partial(_linearmodels, data, estimand),
+            "pyfixest": partial(_pyfixest, data, estimand),
+        }
+        name = f"two-stage least squares, clustered, {rows:,} rows"
+        return beside_peers(name, ours, theirs, require_agreement)
 
-    sizes = [(rows, cluster) for rows in (3000, 1_000_000) for cluster in (None, "g")]
-    table(["rows", "Auto", "Linear", *peers], (row(*each) for each in sizes))
-
-    def door(kind, rows):
-        data, estimand, _ = frontdoor_study(np.random.default_rng(4), kind, rows)
-        return f"{timed(lambda: cg.estimate(estimand, data))[0]:.3f}"
-
-    kinds, sizes = ["three levels", "number, bent covariate"], [3000, 100_000, 1_000_000]
-    header = ["Frontdoor", *(f"{rows:,} rows" for rows in sizes)]
-    table(header, ([kind, *(door(kind, rows) for rows in sizes)] for kind in kinds))
-
-
-def main(*parts):
-    """Run the parts named on the command line, or all."""
-    warnings.simplefilter("ignore", cg.CausalGraphWarning)
-    named = {part.__name__: part for part in parts}
-    for name in sys.argv[1:] or named:
-        named[name]()
+    table(BESIDE_PEERS, map(row, sizes))
 
 
 if __name__ == "__main__":
-    main(threshold, coverage, flexible, frontdoor, checks, bends, speed)
+    main(threshold, coverage, flexible, frontdoor, checks, bends, peers)

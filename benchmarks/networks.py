@@ -1,16 +1,14 @@
-"""Bias, coverage, false alarms and time on networks.
+"""Bias, coverage and false alarms on networks.
 
-python -m benchmarks.networks [coverage | check | time] [studies] [units]
+python -m benchmarks.networks [coverage | check] [studies] [units]
 """
 
 import sys
 import warnings
-from functools import partial
 
 import numpy as np
 
 import causalgraph as cg
-from benchmarks.timing import seconds, timed
 from causalgraph.refutation.check import Trial
 from tests.simulations.networks import DIRECT, ESTIMAND, SPILLOVER, study
 
@@ -57,22 +55,8 @@ def check(studies=150, n=2000, designs=DESIGNS):
         print(f"| {name} | {failed[0]:.1%} | {failed[0.4]:.1%} |", flush=True)
 
 
-def timing():
-    print("| units | ties | largest degree | both effects, s | Interference, s |")
-    print("|---|---|---|---|---|")
-    for n in (10_000, 100_000, 1_000_000):
-        data, ties = study("hubs", n, 0, degree=20, rate=0.08)
-        both, effect = timed(lambda d=data, t=ties: cg.estimate(cg.Network(ESTIMAND, t, "id"), d))
-        assert effect.has_spillover
-        check = cg.checks.Interference(ties, "id")
-        checking = seconds(partial(check.run, cg.estimate(ESTIMAND, data), Trial(0, 0.05)))
-        times = f"{both:.2f} | {checking:.2f}"
-        hub = ties.drop_duplicates()["from"].value_counts().max()
-        print(f"| {n:,} | {len(ties):,} | {hub:,} | {times} |", flush=True)
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore", cg.CausalGraphWarning)
-    jobs = {"coverage": coverage, "check": check, "time": timing}
+    jobs = {"coverage": coverage, "check": check}
     for job in sys.argv[1:2] or jobs:
         jobs[job](*map(int, sys.argv[2:]))

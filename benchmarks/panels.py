@@ -1,19 +1,16 @@
 """Coverage, the checks' error rates, and speed beside peers, for the panel methods.
 
-python -m benchmarks.panels [coverage] [synthetic] [checks] [speed]
+python -m benchmarks.panels [coverage] [synthetic] [checks] [peers]
 """
 
 import contextlib
-import importlib.util
 import io
-import sys
-import warnings
 from functools import partial
 
 import numpy as np
 
 import causalgraph as cg
-from benchmarks.timing import seconds
+from benchmarks.tables import BESIDE_PEERS, beside_peers, main, table
 from causalgraph.refutation.check import Trial
 from tests.simulations.panels import (
     DESIGN,
@@ -24,12 +21,6 @@ from tests.simulations.panels import (
     surveys,
     truth,
 )
-
-
-def table(header, rows):
-    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def covered(make, draws, design=DESIGN, method=None, **options):
@@ -187,7 +178,7 @@ def by_csdid(data, design):
     return cells.aggte("simple", bstrap=False), cells.aggte("dynamic", bstrap=False, cband=False)
 
 
-def by_pysyncon(data, design, placebos=True):
+def by_pysyncon(data, design, placebos):
     """Its quickest route: matrices of earlier outcomes, with no search for predictor weights."""
     from pysyncon import Synth
 
@@ -197,49 +188,27 @@ def by_pysyncon(data, design, placebos=True):
         Synth().fit(X0=donors, X1=own, Z0=donors, Z1=own, custom_V=np.ones(len(wide)))
 
 
-def by_pysyncon_without_placebos(data, design):
-    by_pysyncon(data, design, placebos=False)
-
-
-def speed():
-    small, large = (
-        parallel(0, 200, 300, 6, (2, 3, 5)),
-        parallel(0, 10_000, 10_000, 12, (3, 5, 7, 9)),
-    )
+def peers():
+    """CPU seconds from the frame to the interval. Ours always holds all the placebos."""
+    small = parallel(0, 200, 300, 6, (2, 3, 5))
+    large = parallel(0, 10_000, 10_000, 12, (3, 5, 7, 9))
+    pool, did = factors(0, donors=38), "difference in differences"
+    both = {"pyfixest": by_pyfixest, "csdid": by_csdid}
+    ranked, alone = ({"pysyncon": partial(by_pysyncon, placebos=each)} for each in (True, False))
     jobs = [
-        *((cg.DiffInDiff(), DESIGN, data, by_pyfixest) for data in (small, large)),
-        *(
-            (cg.DiffInDiff(), d, data, by_csdid)
-            for d in (DESIGN, WITH_X)
-            for data in (small, large)
-        ),
-        *(
-            (method, DESIGN, data, by_pysyncon)
-            for method in SYNTHETIC
-            for data in (factors(0, donors=38), factors(0, donors=150, before=40))
-        ),
-        *(
-            (SYNTHETIC[0], DESIGN, factors(0, donors=count), by_pysyncon_without_placebos)
-            for count in (38, 1000)
-        ),
+        *((did, None, DESIGN, data, both) for data in (small, large)),
+        *((f"{did}, a covariate", None, WITH_X, d, {"csdid": by_csdid}) for d in (small, large)),
+        ("synthetic control", SYNTHETIC[0], DESIGN, pool, ranked),
+        ("synthetic control, the peer without placebos", SYNTHETIC[0], DESIGN, pool, alone),
     ]
 
-    def row(method, design, data, peer):
-        name = peer.__name__.removeprefix("by_").replace("_", " ")
-        size = f"{data.unit.nunique():,} x {data.time.nunique()}"
-        ours = seconds(lambda: cg.estimate(design, data, method))
-        cells = [method.name + ", a covariate" * (design is WITH_X), size, f"{ours:.3f}", name]
-        if importlib.util.find_spec(package := name.split()[0]) is None:
-            return [*cells, f"skipped: pip install {package}", ""]
-        theirs = seconds(lambda: quietly(peer, data, design))
-        return [*cells, f"{theirs:.3f}", f"{theirs / ours:.1f}"]
+    def row(name, method, design, data, others):
+        size = f"{data.unit.nunique():,} units by {data.time.nunique()} periods"
+        theirs = {package: partial(quietly, job, data, design) for package, job in others.items()}
+        return beside_peers(f"{name}, {size}", partial(cg.estimate, design, data, method), theirs)
 
-    header = ["method", "units x periods", "seconds", "peer", "its seconds", "times as fast"]
-    table(header, (row(*job) for job in jobs))
+    table(BESIDE_PEERS, (row(*job) for job in jobs))
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (coverage, synthetic, checks, speed)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    main(coverage, synthetic, checks, peers)

@@ -1,17 +1,14 @@
-"""Bias, coverage and time of mediation, plans and a general formula.
+"""Bias and coverage of mediation, plans and a general formula.
 
 python -m benchmarks.pathways [mediation | plans | general] [studies] [rows]
-python -m benchmarks.pathways [time | scale]
 """
 
 import sys
 import warnings
-from functools import partial
 
 import numpy as np
 
 import causalgraph as cg
-from benchmarks.timing import seconds, timed
 from tests.simulations import pathways as studies
 
 
@@ -54,30 +51,8 @@ def general(count=1000, rows=2000):
     row("napkin", [cg.estimate(estimand, data) for data, estimand, _ in drawn], drawn[0][2])
 
 
-def time():
-    rng = np.random.default_rng(0)
-    for kind in studies.MEDIATIONS:
-        data, estimand, _ = studies.mediation_study(rng, kind, 10_000)
-        print(f"| mediation, {kind} | {seconds(partial(cg.estimate, estimand, data), 1):.2f} |")
-    for dropout in (False, True):
-        data, design = studies.longitudinal_study(rng, 10_000, dropout=dropout)
-        name = f"five periods{', with dropout' * dropout}"
-        print(f"| {name} | {seconds(partial(cg.estimate, design, data)):.2f} |")
-
-
-def scale():
-    for units, periods, habit in ((10_000, 50, 4.0), (1_000_000, 5, 1.0)):
-        rng = np.random.default_rng(0)
-        data, design = studies.longitudinal_study(rng, units, periods, habit=habit)
-        took, effect = timed(partial(cg.estimate, design, data), most=1)
-        truth = studies.plan_mean(1, periods) - studies.plan_mean(0, periods)
-        print(
-            f"| {units:,} x {periods} | {took:.0f} | {effect.value - truth:.3f} | {effect.se:.3f} |"
-        )
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore", cg.CausalGraphWarning)
-    job, *sizes = sys.argv[1:] or ["time"]
-    jobs = {each.__name__: each for each in (mediation, plans, general, time, scale)}
-    jobs[job](*map(int, sizes))
+    jobs = {each.__name__: each for each in (mediation, plans, general)}
+    for job in sys.argv[1:2] or jobs:
+        jobs[job](*map(int, sys.argv[2:]))

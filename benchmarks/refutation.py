@@ -1,19 +1,14 @@
-"""How often the checks fail sound and flawed studies, and how long they take.
+"""How often the checks fail sound and flawed studies.
 
-python -m benchmarks.refutation [--runs 100] [--only TEXT ...] [--timing]
+python -m benchmarks.refutation [--runs 100] [--only TEXT ...]
 """
 
 import argparse
 import warnings
 from collections import Counter
-from functools import partial
-
-from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 import causalgraph as cg
-from benchmarks.timing import seconds, timed
 from tests.simulations.refutation import CLASSIC, ESTIMAND, study
-from tests.simulations.studies import standard
 
 
 def case(*traits, rows=2000, method=None, share=0.5, **keywords):
@@ -85,38 +80,14 @@ def rates(title, cases, runs, only):
             print(f"| {name} | {count} |", " | ".join(shares), f"| {causes} |", flush=True)
 
 
-def timing():
-    print("| job | rows | covariates | CPU seconds | the estimate's |\n|---|--:|--:|--:|--:|")
-    usual = [(10_000, 12), (1_000_000, 12)]
-    boosted = cg.DoublyRobust(HistGradientBoostingClassifier(), HistGradientBoostingRegressor())
-    jobs = {
-        "the classic three, 100 draws each, on `Weighting(Logit())`": (
-            cg.Weighting(cg.Logit()),
-            lambda effect: cg.refute(effect, CLASSIC),
-            usual,
-        ),
-        "the default suite on the default estimator": (None, cg.refute, [*usual, (10_000, 100)]),
-        "the default suite on boosted trees": (boosted, cg.refute, usual[:1]),
-        "`sensitivity` with a benchmark": (None, partial(cg.sensitivity, benchmark="x0"), usual),
-    }
-    for name, (method, job, sizes) in jobs.items():
-        for rows, covariates in sizes:
-            once, effect = timed(partial(cg.estimate, *standard(rows, covariates), method), 0.5)
-            taken = seconds(partial(job, effect))
-            print(f"| {name} | {rows:,} | {covariates} | {taken:.2g} | {once:.2g} |", flush=True)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--only", nargs="+", default=[""])
-    parser.add_argument("--timing", action="store_true")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", cg.CausalGraphWarning)
-    if arguments.timing:
-        return timing()
     rates("sound study", SOUND, arguments.runs, arguments.only)
-    return rates("flawed study", FLAWED, arguments.runs, arguments.only)
+    rates("flawed study", FLAWED, arguments.runs, arguments.only)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,13 @@
-"""Bias, calibration and time of structural models.
+"""Bias and calibration of structural models.
 
 python -m benchmarks.structural [studies] [rows]
 """
 
 import sys
-from functools import partial
 
 import numpy as np
 
 import causalgraph as cg
-from benchmarks.timing import seconds
 from tests.simulations.structural import TRUE
 
 EFFECT = 2.0  # of t on y: 1 directly, and 1 through m
@@ -43,22 +41,5 @@ def accuracy(studies=400, rows=1000):
     print(f"| coverage of cg.estimate on the simulated studies | 95% | {interval:.1%} |")
 
 
-def timings():
-    print("\n| rows | sample | counterfactual | fit | sample, fitted | counterfactual, fitted |")
-    print("|---" * 6 + "|")
-    for rows in (1000, 100_000, 1_000_000):
-        data = TRUE.sample(rows)
-        model = cg.StructuralModel.fit(TRUE.graph, data)
-        jobs = [
-            partial(TRUE.sample, rows),
-            partial(TRUE.counterfactual, data, {"t": 1}),
-            partial(cg.StructuralModel.fit, TRUE.graph, data),
-            partial(model.sample, rows),
-            partial(model.counterfactual, data, {"t": 1}),
-        ]
-        print(f"| {rows:,} | {' | '.join(f'{seconds(job):.2g} s' for job in jobs)} |")
-
-
 if __name__ == "__main__":
     accuracy(*sys.argv[1:])
-    timings()

@@ -1,11 +1,9 @@
-"""Coverage and speed of effects on the time to an event.
+"""Coverage of effects on the time to an event.
 
-python -m benchmarks.survival coverage [--rows 1000] [--runs 400] [--method weighting] [DESIGN ...]
-python -m benchmarks.survival speed
+python -m benchmarks.survival [--rows 1000] [--runs 400] [--method weighting] [DESIGN ...]
 """
 
 import argparse
-import time
 import warnings
 
 import numpy as np
@@ -45,21 +43,8 @@ def coverage(design, rows, runs, method, first):
     print(line, flush=True)
 
 
-def speed(rows, method):
-    data = study("crossing", rows)
-    start = time.process_time()
-    effect = cg.estimate(ESTIMAND, data, method, **KEYWORDS)
-    middle = time.process_time()
-    points = len(effect.curves)
-    print(
-        f"{rows:>9,} rows, {effect.method.name}: {middle - start:.2f} CPU s, and "
-        f"{time.process_time() - middle:.2f} more for {points:,} points of the curves"
-    )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["coverage", "speed"])
     parser.add_argument("designs", nargs="*", default=list(DESIGNS))
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--runs", type=int, default=400)
@@ -67,10 +52,5 @@ if __name__ == "__main__":
     parser.add_argument("--method")
     given = parser.parse_intermixed_args()
     warnings.simplefilter("ignore", cg.CausalGraphWarning)
-    if given.what == "speed":
-        cg.estimate(ESTIMAND, study("linear", 500), **KEYWORDS)  # imports are not timed
-        for rows in (3000, 100_000, 1_000_000):
-            speed(rows, given.method)
-    else:
-        for design in given.designs:
-            coverage(design, given.rows, given.runs, given.method, given.first)
+    for design in given.designs:
+        coverage(design, given.rows, given.runs, given.method, given.first)

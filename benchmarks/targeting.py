@@ -1,10 +1,9 @@
-"""Who benefits: the test's error rate, the intervals' coverage, and the time at scale.
+"""Who benefits: the test's error rate, and the intervals' coverage.
 
-python -m benchmarks.targeting [--draws 150] [--only even] [--rows 1000000]
+python -m benchmarks.targeting [--draws 150] [--only even]
 """
 
 import argparse
-import time
 import warnings
 
 import numpy as np
@@ -48,23 +47,12 @@ def score(shape, design, keywords, draws):
     return {**pd.DataFrame(found).mean(), "refused": draws - len(found)}
 
 
-def seconds(rows):
-    data, start = study("wave", rows), time.process_time()
-    result = cg.heterogeneity(cg.estimate(ESTIMAND, data))
-    result.predict(data), result.policy(1)
-    return time.process_time() - start
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=150)
     parser.add_argument("--only", default="", help="the designs whose names hold this")
-    parser.add_argument("--rows", type=int, help="time one study of this size instead")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", cg.CausalGraphWarning)
-    if arguments.rows:
-        print(f"{seconds(arguments.rows):.1f} CPU seconds")
-    else:
-        chosen = {name: each for name, each in DESIGNS.items() if arguments.only in name}
-        scores = {name: score(*each, arguments.draws) for name, each in chosen.items()}
-        print(pd.DataFrame(scores).T.round(3).to_string())
+    chosen = {name: each for name, each in DESIGNS.items() if arguments.only in name}
+    scores = {name: score(*each, arguments.draws) for name, each in chosen.items()}
+    print(pd.DataFrame(scores).T.round(3).to_string())

@@ -3,16 +3,11 @@
 import time
 
 
-def timed(job, budget=3.0, most=15):
+def timed(job, budget=3.0, most=15, clock=time.process_time):
     """The least CPU seconds of several runs, as many as fit the budget, and the job's result."""
     times = []
     while len(times) < most and (sum(times) < budget or (len(times) < 2 and times[0] < 20)):
-        start = time.process_time()
+        start = clock()
         result = job()
-        times.append(time.process_time() - start)
+        times.append(clock() - start)
     return min(times), result
-
-
-def seconds(job, budget=2.0):
-    """The least CPU seconds of several runs."""
-    return timed(job, budget)[0]
