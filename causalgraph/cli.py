@@ -147,7 +147,11 @@ def main() -> None:
     GRAPH is a file of DOT or dagitty text, or the text itself. DATA is a CSV, Excel, Parquet,
     Stata, SPSS or SAS file.
     """
-    # Set before numpy loads: the last digits of a matrix product depend on the number of threads.
+    from causalgraph.parallel import threads
+
+    # Set before numpy loads: the last digits of a matrix product depend on BLAS's threads. Our own
+    # are counted first, or they would follow that limit.
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads()))
     for variable in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
         os.environ.setdefault(variable, "1")
     # Imports make many objects that last, and Python would search them for garbage again and again.

@@ -199,3 +199,13 @@ def test_options_answer_the_questions(cli, coded):
     assert json.loads(cli(*command, *answers, "--json").stdout)["value"] == pytest.approx(coded)
     assert cli(*command, *answers[:2], "--amounts", "x1").exit_code == 0
     assert cli(*command, "--missing-code", "9").exit_code == 2
+
+
+def test_the_command_line_keeps_blas_to_one_thread_and_not_its_own_work():
+    code = (
+        "from causalgraph import cli, parallel; free = parallel.threads(); cli.main.callback();"
+        "import numpy, threadpoolctl;"
+        "print(parallel.threads() == free, threadpoolctl.threadpool_info()[0]['num_threads'])"
+    )
+    env = {name: value for name, value in os.environ.items() if not name.endswith("_THREADS")}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env).split() == [b"True", b"1"]
