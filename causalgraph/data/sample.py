@@ -331,11 +331,13 @@ class Sample:
         # would be drawn all or none, so they are drawn by position where many repeat a little or
         # one repeats a lot, as a row of filled-in blanks does.
         pilot, histogram = drawn(lot := self._lot_by_value())
-        lots = np.sort(pilot.gather(lot))
-        expected, distinct = rates @ self.counts, np.count_nonzero(np.diff(lots) > 1e-9)
+        expected = rates @ self.counts
         is_even = histogram.max() < 2 * histogram.mean() + _FEW_REPEATS
-        is_fair = is_even and 0.9 * expected < distinct <= pilot.n < 1.02 * expected
-        return pilot if is_fair else drawn(_lot)[0]
+        if is_even and 0.9 * expected < pilot.n < 1.02 * expected:
+            distinct = np.count_nonzero(np.diff(np.sort(pilot.gather(lot))) > 1e-9)
+            if distinct > 0.9 * expected:
+                return pilot
+        return drawn(_lot)[0]
 
     def _lot_by_value(self) -> Callable[[Block], Floats]:
         """A number in [0, 1): the far digits of a row's standardised distance from the centre."""

@@ -53,6 +53,16 @@ def test_a_pilot_holds_its_share_of_a_row_that_repeats(monkeypatch, filled):
     assert np.average(is_filled[pilot.row], weights=pilot.w) == pytest.approx(0.07, abs=0.01)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_large_study_of_indicators_has_a_pilot(monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({name: rng.integers(0, 2, 20_000) for name in "xty"})
+    method = cg.Weighting(cg.Logit())
+    direct = cg.estimate(ONE_COVARIATE, data, method)
+    monkeypatch.setattr(sample, "PILOT_ROWS", 1000)
+    assert cg.estimate(ONE_COVARIATE, data, method).value == pytest.approx(direct.value, abs=1e-6)
+
+
 def test_a_pilot_never_gathers_a_whole_stream_of_categories(monkeypatch):
     monkeypatch.setattr(sample, "PILOT_ROWS", 2000)
     sizes, join = [], sample.Block.join
