@@ -398,6 +398,16 @@ class PlanEffect(WeightedEffect):
     }
 
     @property
+    def treated(self) -> Any:
+        """The treated plan, as it was given; None for treating at every step."""
+        return self.request.options.treated
+
+    @property
+    def control(self) -> Any:
+        """The control plan, as it was given; None for treating at no step."""
+        return self.request.options.control
+
+    @property
     def followers(self) -> pd.DataFrame:
         """The number of units that have followed each plan, after each step."""
         counts: dict[str, dict[str, int]] = {plan: {} for plan in PLANS}

@@ -59,6 +59,7 @@ def test_hernan_and_robins_table(method):
 def test_plans_and_rules(treated, value):
     effect = cg.estimate(ESTIMAND, table(helped=True), treated=treated, control=0)
     assert effect.value == pytest.approx(value, abs=0.01)
+    assert (effect.treated, effect.control) == (treated, 0)
 
 
 def test_levels_may_be_words_and_treatments_listed_in_any_order():
