@@ -8,7 +8,7 @@ pairs' differences, which for a 0/1 outcome is McNemar's test (Rosenbaum 2002).
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -222,8 +222,11 @@ def sensitivity(effect: Effect, benchmark: str | Sequence[str] | None = None) ->
 
 def _of_indirect_effect(effect: Any, benchmark: tuple[str, ...]) -> Sensitivity:
     """The sensitivity of the indirect effect, as a difference."""
-    parts = getattr(effect.fit, "whole", effect.fit).parts(effect.estimand)
-    indirect = conclude(effect.request.with_options(scale="difference"), parts["indirect effect"])
+
+    def its_fit(fit: Any) -> Any:
+        return getattr(fit, "whole", fit).parts(effect.estimand)["indirect effect"]
+
+    indirect = _on_scale(effect, "difference", its_fit)
     bound = bound_of(indirect, benchmark)
     rho = np.sin(np.arctan2(abs(bound.difference), np.sqrt(bound.sigma2 * bound.nu2)))
     note = (
@@ -233,6 +236,15 @@ def _of_indirect_effect(effect: Any, benchmark: tuple[str, ...]) -> Sensitivity:
         f"need a correlation of {rho:.2f} in size (Imai, Keele and Yamamoto 2010)."
     )
     return Sensitivity(indirect, bound, benchmark, (note,))
+
+
+def _on_scale(effect: Effect, scale: str, part: Callable[[Any], Any] = lambda fit: fit) -> Effect:
+    """The effect of a fit, or of a `part` of it, on another scale; pooled over any imputations."""
+    found = [
+        conclude(each.request.with_options(scale=scale), part(each.fit))
+        for each in effect.imputed or [effect]
+    ]
+    return pooled(found) if effect.imputed else found[0]
 
 
 def _rests_on(bound: Bound, effect: Effect) -> str:
@@ -258,9 +270,7 @@ def _e_values(effect: Effect, sample: Sample) -> tuple[float, float, str]:
     has_risks = len(effect.fit.values) > 1 and not offers(effect, "fit.doses")
     if sample.is_binary and has_risks and effect.scale != "ratio":
         with suppress(MethodError):  # a risk of 0 has no ratio
-            each = effect.imputed or [effect]
-            as_ratios = [conclude(e.request.with_options(scale="ratio"), e.fit) for e in each]
-            effect = pooled(as_ratios) if effect.imputed else as_ratios[0]
+            effect = _on_scale(effect, "ratio")
     numbers = np.array([effect.value, *effect.ci])
     if effect.scale == "ratio":
         logs, basis = np.log(np.maximum(numbers, 1e-300)), "the effect's own ratio of means"

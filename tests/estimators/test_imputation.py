@@ -149,6 +149,8 @@ def test_related_effects_are_pooled(data):
     effect = cg.estimate(cg.identify(graph, "t", "y", through="m"), frame, **FEW)
     assert len(effect.indirect.imputed) == 3
     assert effect.direct.value + effect.indirect.value == pytest.approx(effect.value)
+    for each in (effect, effect.indirect):
+        assert cg.sensitivity(each).effect.ci == pytest.approx(effect.indirect.ci)
 
 
 def test_levels_are_pooled(data):
