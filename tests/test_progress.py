@@ -8,7 +8,7 @@ import pytest
 import tqdm.std
 
 import causalgraph as cg
-from causalgraph.display.progress import progress
+from causalgraph.display.progress import progress, working
 from tests.simulations.studies import standard
 
 
@@ -38,3 +38,17 @@ def test_a_long_estimate_says_how_far_it_is(monkeypatch, is_terminal):
     monkeypatch.setattr("causalgraph.display.progress.DELAY", 0.001)
     cg.estimate(*standard(500), Slow())
     assert bool(re.search(r"Estimating: \d+ s, \d+ passes", screen.getvalue())) == is_terminal
+
+
+def test_the_next_message_starts_at_the_margin(monkeypatch):
+    screen, end = io.StringIO(), time.monotonic() + 5
+    screen.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", screen)
+    monkeypatch.setattr("causalgraph.display.progress.DELAY", 0.001)
+    steps = progress(range(2), "Steps")  # it takes the first line, and the clock the second
+    with working("Waiting"):
+        for _ in steps:
+            while "Waiting" not in screen.getvalue() and time.monotonic() < end:
+                time.sleep(0.01)
+    assert "Waiting" in screen.getvalue()
+    assert " " not in screen.getvalue().rpartition("\r")[2]

@@ -45,6 +45,7 @@ def _clock(label: str) -> Iterator[None]:
             with _bar(desc=status(), bar_format="{desc}") as line:
                 while not is_done.wait(DELAY / 4):
                     line.set_description_str(status())
+                line.clear()  # below another bar, closing alone leaves the cursor in mid-line
 
     token = _passes.set(passes)
     (clock := threading.Thread(target=show, daemon=True)).start()
