@@ -13,7 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,9 +25,8 @@ LEAST_ROWS = 16_384  # on shorter arrays, threads spend their time handing over 
 _MOST_THREADS = 8  # more would only wait for that lock
 
 _is_worker: ContextVar[bool] = ContextVar("is_worker", default=False)
-_counting = threading.RLock()
-# For each caller of `one_blas_thread`: the limit that it set, if first, and the one it found.
-_limits: list[tuple[Any, int]] = []
+_limiting = threading.RLock()
+_found: list[int] = []  # how many threads BLAS had, while `one_blas_thread` limits it
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     cached_property = functools.cached_property
@@ -49,8 +48,8 @@ def threads() -> int:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         return max(int(asked), 1)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with _counting:
-        allowed = _limits[0][1] if _limits else _blas_threads()
+    with _limiting:
+        allowed = next(iter(_found), 0) or _blas_threads()
     return min(cores or 1, allowed, _MOST_THREADS)
 
 
@@ -94,20 +93,16 @@ def _threaded(function: Callable[[T], R], items: Iterable[T], count: int) -> Ite
 def one_blas_thread() -> Iterator[None]:
     """Keep BLAS to one thread, because its rounding would follow the number of cores.
 
-    The limit is the whole process's, so the last of several callers to finish lifts it.
+    The limit is the whole process's, and only the thread that set it can lift it. So of callers
+    that overlap, the first does both.
     """
-    if threads() == 1:
+    with ExitStack() as stack:
+        with _limiting:
+            if not _found and threads() > 1:
+                stack.callback(_found.clear)
+                _found.append(_blas_threads())
+                stack.enter_context(_blas(len(sys.modules)).limit(limits=1))
         yield
-        return
-    with _counting:
-        allowed = _blas_threads()
-        _limits.append((None if _limits else _blas(len(sys.modules)).limit(limits=1), allowed))
-    try:
-        yield
-    finally:
-        with _counting:
-            if limit := _limits.pop()[0]:
-                limit.restore_original_limits()
 
 
 def _blas_threads() -> int:

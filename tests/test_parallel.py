@@ -88,3 +88,25 @@ def test_a_limit_on_blas_is_a_limit_on_the_threads(monkeypatch):
         assert threads() == free
     with threadpool_limits(1):
         assert threads() == 1
+
+
+def test_calls_that_overlap_on_two_threads_leave_blas_as_it_was():
+    def limits():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def later():
+        with one_blas_thread():
+            has_begun.set()
+            may_end.wait(10)
+
+    with threadpool_limits(2, "blas"):
+        other = threading.Thread(target=later)
+        with one_blas_thread():
+            other.start()
+            has_begun.wait(10)
+            assert limits() == {1}
+        may_end.set()
+        other.join()
+        assert limits() == {2}
