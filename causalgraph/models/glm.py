@@ -328,7 +328,7 @@ def _moments(sample: Sample, solvers: list[_Newton]) -> tuple[Moments, ...]:
 
 
 class _Newton:
-    """Newton's method for one response, with each step halved until the loss falls.
+    """Newton's method for one response, with each step shortened until the loss falls.
 
     It steps by the `borrowed` inverse Hessian of a fit on similar rows, as long as that works well.
     If it starts from a fit on the `pilot`, it borrows for one step at most, and stops sooner.
@@ -356,7 +356,10 @@ class _Newton:
                 own = np.einsum("iaja->ija", hessian.reshape(*at.coef.shape * 2))  # a view
                 own += mix[..., None] * at.basis.penalty
         if not loss <= best.loss + 1e-12 * abs(best.loss):
-            self.at, self.borrowed = replace(at, coef=(at.coef + best.coef) / 2), None
+            # Where classes all but part, a step can be a million times too long for halving.
+            kept = 0.1 if loss - best.loss > 10 * abs(best.loss) else 0.5
+            self.at = replace(at, coef=best.coef + kept * (at.coef - best.coef))
+            self.borrowed = None
             if self._gain < min(1e4 * least_gain, 1e-3):  # rounding now hides what is left
                 self.result = replace(best, is_separated=True)
             return

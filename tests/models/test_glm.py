@@ -9,6 +9,7 @@ import pytest
 import causalgraph as cg
 from causalgraph.data import sample as samples
 from causalgraph.data.prepare import Reading, prepare
+from causalgraph.diagnostics.chances import treatment_response
 from causalgraph.models import basis as bases
 from causalgraph.models.fitted import Family, Logistic, Response, classes
 from causalgraph.models.glm import PSEUDO_ROWS, finish_glms, fit_glms
@@ -78,3 +79,12 @@ def test_a_level_that_the_pilot_misjudged_is_not_stepped_past(monkeypatch):
     sample = sample_of(data, names)
     drafted, exact = (fit.predict(sample.whole("")) for fit in drafted_and_exact(sample))
     np.testing.assert_allclose(drafted, exact, atol=0.01)
+
+
+def test_a_step_that_is_far_too_long_is_cut_back_in_few_passes(monkeypatch):
+    sample = cg.estimate(*standard(500, 3), cg.Weighting(cg.Logit())).sample
+    basis, responses = bases.Basis.of([], sample), [treatment_response(sample)]
+    monkeypatch.setattr("causalgraph.models.glm._MOST_STEPS", 25)
+    (fit,) = fit_glms(sample, basis, responses, [np.array([[-30.0]])])
+    assert not fit.shrink  # as it would after giving up and starting again
+    assert fit.coef[0, 0] == pytest.approx(np.log(sample.counts[1] / sample.counts[0]), abs=1e-8)
