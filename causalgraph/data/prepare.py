@@ -280,7 +280,7 @@ def open_questions(
     asked = {
         name: about_codes(name, tallies[name], table.info[name].labels, name == outcome)
         for name in [treatment, outcome, *covariates]
-        if name is not None and name not in settled
+        if name is not None and name not in settled and not table.info[name].is_imputed
     }
     found = [*asked.values(), *(about_digits(n, tallies[n]) for n in covariates if n in asked)]
     if arms and not every_level:

@@ -304,7 +304,9 @@ class Completed(Source):
         assert table.held is not None
         series = {name: self.columns.get(name, table.held[name]) for name in table.columns}
         is_shared = table.is_shared and not {*series} <= {*self.columns, *identifiers}
-        return replace(table, rows=Partition(series), is_shared=is_shared)
+        drawn = self.columns.keys() & table.columns if self.blanks else ()
+        info = {**table.info, **{n: replace(table.info[n], is_imputed=True) for n in drawn}}
+        return replace(table, rows=Partition(series), info=info, is_shared=is_shared)
 
     def narrowed(self, columns: Names) -> Source:
         return replace(self, source=self.source.narrowed(columns))

@@ -63,6 +63,7 @@ class ColumnInfo:
     labels: dict[Any, str] = field(default_factory=dict)  # of values that stay numbers
     aliases: dict[Any, Any] = field(default_factory=dict)  # from a code or spelling to its value
     unit: str | None = None
+    is_imputed: bool = False  # then its values were asked about before any were drawn
 
     def count(self, how: str, cells: float, example: str) -> None:
         """Record that some cells were changed."""
