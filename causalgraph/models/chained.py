@@ -3,14 +3,16 @@
 A regression of a covariate on the outcome cannot hold when the outcome bends in that covariate.
 So each blank is drawn as Bartlett and others (2015) propose: candidates come from a model of the
 covariate given the others, and one is chosen by how likely it makes the row's own outcome. Numbers
-get their candidates by predictive mean matching, so only observed values are ever drawn.
+get their candidates by predictive mean matching, so only observed values are ever drawn. Columns
+that all but fix each other are drawn as a block, from one donor (van Buuren 2018, section 4.7).
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from itertools import compress
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dpotrs, dtrtrs
@@ -31,6 +33,8 @@ _MOST_PRODUCTS, _CLEAR = 10, 3.0  # the second is in standard errors
 _BENDS = np.outer([1, -1], 2.0 ** np.arange(-4, 6)).astype(np.float32).reshape(-1, 1)  # per SD
 _LEFT_CORRELATION = 0.1  # between successive imputations
 _LONGEST_THINNING = 25
+_TIGHT = 0.8  # a partial correlation past which two blanks, drawn in turn, hold each other in place
+_MOST_PATTERNS, _MATCHED_AXES, _JITTER = 8, 3, 0.05  # of blocks; the last is in SDs
 _ROUNDING = 1e-5  # single precision halves the time, and so small a ridge covers its errors
 _PIECE = 1 << 18  # numbers
 
@@ -157,7 +161,7 @@ def _from_clusters(
 class _Column:
     """A variable as the place of each row's value among the observed ones, with their features."""
 
-    def __init__(self, variable: Variable, start: int, rng: np.random.Generator) -> None:
+    def __init__(self, variable: Variable, start: int, lots: Floats) -> None:
         is_blank = np.isnan(variable.values)
         self.blank, seen = np.flatnonzero(is_blank), np.flatnonzero(~is_blank)
         distinct, first, places, counts = np.unique(variable.values[seen], True, True, True)
@@ -179,7 +183,10 @@ class _Column:
             self.leader = leaders[cluster]
         self.state = np.empty(len(is_blank), int)
         self.state[seen] = places
-        self.state[self.blank] = self.shared(rng.choice(places, len(self.blank)))
+        # A blank starts from the row with the next lot, so a row's blanks start from one donor.
+        order = np.argsort(lots[seen])
+        donors = np.searchsorted(lots[seen][order], lots[self.blank]) % len(seen)
+        self.state[self.blank] = self.shared(places[order[donors]])
 
     def shared(self, draws: Array) -> Array:
         """Draws for the blanks, made equal within clusters where they must be."""
@@ -248,8 +255,12 @@ class _Regression:
         return predicted
 
 
-def _predictor(coef: Floats, x: Array) -> Array:
+def _predictor(coef: Array, x: Array) -> Array:
     return np.dot(coef.astype(x.dtype), x)  # type: ignore[no-any-return]
+
+
+def _ridged(gram: Array) -> Array:
+    return gram + np.diag(1 + _ROUNDING * gram.diagonal())
 
 
 def _weighted_gram(x: Array, weight: Array) -> Array:
@@ -302,8 +313,7 @@ class _OutcomeModel:
         logs = np.log1p(_BENDS * np.where(_BENDS > 0, y - y.min(), y - y.max()))  # [bend, row]
         values = np.vstack([y, logs / _BENDS])
         values -= values.mean(axis=1, keepdims=True)
-        gram = np.dot(x, x.T).astype(float)
-        ridged = gram + np.diag(1 + _ROUNDING * gram.diagonal())
+        ridged = _ridged(np.dot(x, x.T).astype(float))
         left = values - _predictor(np.linalg.solve(ridged, np.dot(x, values.T)).T, x)
         # A bend costs its Jacobian and, by Schwarz's criterion, one parameter.
         costs = np.r_[0, logs.mean(axis=1) + np.log(len(y)) / (2 * len(y))]
@@ -326,6 +336,10 @@ class _OutcomeModel:
         return self.is_seen * (self.y - mean)  # type: ignore[no-any-return]
 
 
+_Candidates = tuple[list[Ints], Array]  # each column's values, and log odds: [candidate, blank]
+_Proposal = Callable[[list[_Column], Ints, Floats], _Candidates]
+
+
 class _Chain:
     """A Gibbs sampler over the blanks and the coefficients of every model."""
 
@@ -337,12 +351,13 @@ class _Chain:
         rng: np.random.Generator,
     ) -> None:
         self.rng, self.names, self.columns, self.width = rng, list(variables), list[_Column](), 1
+        lots = rng.random(len(variables[self.names[0]].values))
         for variable in variables.values():
-            self.columns.append(column := _Column(variable, self.width, rng))
+            self.columns.append(column := _Column(variable, self.width, lots))
             self.width += len(column.table)
         self.linear = np.concatenate([column.linear for column in self.columns])
         total = self.width + min(_MOST_PRODUCTS, len(self.linear) * (len(self.linear) - 1) // 2)
-        self.x = np.zeros((total, len(column.state)), np.float32)  # [feature, row]
+        self.x = np.zeros((total, len(lots)), np.float32)  # [feature, row]
         self.x[0] = 1
         for column in self.columns:
             self.x[column.features] = column.table[:, column.state]
@@ -368,6 +383,7 @@ class _Chain:
         share = np.clip(max(len(each.blank) / len(each.state) for each in self.columns), 0.2, 0.99)
         thinning = min(int(np.ceil(np.log(_LEFT_CORRELATION) / np.log(share))), _LONGEST_THINNING)
         for _ in range(3):
+            self.choose_blocks()
             self.sweep(thinning)
             self.choose_products()
             for outcome in self.outcomes:
@@ -383,8 +399,10 @@ class _Chain:
         for _ in range(times):
             for outcome in self.outcomes:
                 outcome.draw(self.x, self.gram, self.scales, self.rng)
-            for column in self.models:
-                self._redraw(column)
+            for columns, rows in self.blocks:
+                self._redraw(columns, rows, self._neighbours)
+            for column, rows in self.singles.items():
+                self._redraw([column], rows, self._levels if column.is_category else self._donors)
 
     def gram(self) -> Floats:
         """`x @ x.T`. A column's draw changes few features, so only their part is redone."""
@@ -412,52 +430,97 @@ class _Chain:
             for model in models:
                 model.mode[self.width :] = model.coef[self.width :] = 0  # their features are new
 
-    def _redraw(self, column: _Column) -> None:
-        rows, x, present = column.blank, self.x, column.state[column.blank]
-        # Each product with this column: its feature, the column's own, and the other's values.
-        products = [
-            (self.width + at, own - column.features[0], x[other][rows])
-            for at, pair in enumerate(self.products.tolist())
-            for own, other in (pair, pair[::-1])
-            if column.features[0] <= own <= column.features[-1]
-        ]
-        scales, changed = self.scales.copy(), [*column.features, *(at for at, _, _ in products)]
+    def choose_blocks(self) -> None:
+        """Find the columns that all but fix each other, as weight and BMI do.
+
+        Where a row lacks several of them, draws of one at a time would hardly leave their start.
+        """
+        from scipy.sparse.csgraph import connected_components
+
+        self.blocks: list[tuple[list[_Column], Ints]] = []  # columns, and the rows that lack them
+        self.singles = {column: column.blank for column in self.models}  # the other blanks
+        free = [column for column in self.models if column.leader is None]
+        if len(free) < 2:
+            return
+        precision = np.linalg.inv(_ridged(self.gram()[np.ix_(self.linear, self.linear)]))
+        is_tight = precision**2 > _TIGHT**2 * np.outer(precision.diagonal(), precision.diagonal())
+        owns = np.array([np.isin(self.linear, column.linear) for column in free])
+        labels = connected_components(owns @ is_tight @ owns.T)[1]
+        for label in np.flatnonzero(np.bincount(labels) > 1):
+            linked = list(compress(free, labels == label))
+            lacks = np.array([np.isin(np.arange(len(c.state)), c.blank) for c in linked]).T
+            patterns, counts = np.unique(lacks[lacks.sum(axis=1) > 1], axis=0, return_counts=True)
+            for pattern in patterns[np.argsort(-counts, kind="stable")[:_MOST_PATTERNS]]:
+                rows = np.flatnonzero((lacks == pattern).all(axis=1))
+                self.blocks.append((columns := list(compress(linked, pattern)), rows))
+                self.singles |= {each: np.setdiff1d(self.singles[each], rows) for each in columns}
+        self.singles = {column: rows for column, rows in self.singles.items() if len(rows)}
+
+    def _redraw(self, columns: list[_Column], rows: Ints, propose: _Proposal) -> None:
+        """Choose among candidates for these columns' values, by each row's outcomes."""
+        x, own = self.x, [at for column in columns for at in column.features.tolist()]
+        pairs = enumerate(self.products.tolist(), self.width)
+        products = {at: pair for at, pair in pairs if pair[0] in own or pair[1] in own}
+        scales, changed = self.scales.copy(), [*own, *products]
         scales[changed] = 0
-        propose = self._levels if column.is_category else self._donors
-        candidates, score = propose(column, scales)  # [candidate, blank]
+        found, score = propose(columns, rows, scales)
+        candidates = dict(zip(columns, found, strict=True))
+
+        def factor(at: int) -> Any:
+            """A feature's value under each candidate."""
+            for column, states in candidates.items():
+                if column.features[0] <= at <= column.features[-1]:
+                    return column.table[at - column.features[0]].take(states)
+            return x[at].take(rows)
+
+        moves = {at: factor(a) * factor(b) - x[at][rows] for at, (a, b) in products.items()}
         changes = []
         for outcome in self.outcomes:
             coef = outcome.model.coef.astype(x.dtype)
-            part = np.dot(coef[column.features], column.table)
-            change = part.take(candidates) - part[present]
-            for at, own, other in products:
-                values = column.table[own]
-                change += coef[at] * other * (values.take(candidates) - values[present])
+            change: Any = sum(coef[at] * move for at, move in moves.items())
+            for column, states in candidates.items():
+                part = np.dot(coef[column.features], column.table)
+                change = change + part.take(states) - part[column.state[rows]]
             score = score + outcome.log_likelihood(outcome.predicted[rows] + change, rows)
             changes.append(change)
-        if (leader := column.leader) is not None:
+        if (leader := columns[0].leader) is not None:
             sizes = np.bincount(leader)[leader]
             score = np.array([np.bincount(leader, each)[leader] / sizes for each in score])
         # The product gives running sums, several times as fast as `cumsum` does.
         chances = np.dot(np.tri(len(score), dtype=x.dtype), np.exp(score - score.max(axis=0)))
-        lots = column.shared(self.rng.random(len(rows), x.dtype)) * chances[-1]
+        lots = columns[0].shared(self.rng.random(len(rows), x.dtype)) * chances[-1]
         chosen = (chances < lots).sum(axis=0, dtype=np.int8), np.arange(len(rows))
-        column.state[rows] = drawn = np.broadcast_to(candidates, score.shape)[chosen]
-        features, self._is_stale[changed] = column.table.take(drawn, axis=1), True
-        for at, values in zip(column.features.tolist(), features, strict=True):
-            x[at][rows] = values
-        for at, own, other in products:
-            x[at][rows] = features[own] * other
+        for column, states in candidates.items():
+            column.state[rows] = drawn = np.broadcast_to(states, score.shape)[chosen]
+            features = column.table.take(drawn, axis=1)
+            for at, values in zip(column.features.tolist(), features, strict=True):
+                x[at][rows] = values
+        for at, (a, b) in products.items():
+            x[at][rows] = x[a][rows] * x[b][rows]
+        self._is_stale[changed] = True
         for outcome, change in zip(self.outcomes, changes, strict=True):
             outcome.predicted[rows] += change[chosen]
 
-    def _donors(self, column: _Column, scales: Floats) -> tuple[Ints, Array]:
+    def _neighbours(self, columns: list[_Column], rows: Ints, scales: Floats) -> _Candidates:
+        """All of a block's present values, and all those of rows with nearby predicted means."""
+        from scipy.spatial import KDTree
+
+        given, own = np.flatnonzero(scales), np.concatenate([each.linear for each in columns])
+        gram, coef = self.gram(), np.zeros((len(own), len(self.x)))
+        coef[:, given] = np.linalg.solve(_ridged(gram[given][:, given]), gram[given][:, own]).T
+        axes = np.linalg.eigh(coef @ gram @ coef.T)[1][:, -_MATCHED_AXES:]
+        points = _predictor(axes.T @ coef, self.x).T
+        points = points + self.rng.normal(0, _JITTER, points.shape)
+        nearest = KDTree(points).query(points[rows], min(_CANDIDATES + 1, len(points)))[1].T
+        return [each.state.take(nearest) for each in columns], np.zeros(nearest.shape, self.x.dtype)
+
+    def _donors(self, columns: list[_Column], rows: Ints, scales: Floats) -> _Candidates:
         """The present value, and those of random rows with about the same predicted mean.
 
         Imputed rows donate too. The observed ones alone are a biased sample wherever blanks depend
         on the outcome, and the urn that results is a Bayesian bootstrap of the donors.
         """
-        rng, rows, count = self.rng, column.blank, len(column.state)
+        (column,), rng, count = columns, self.rng, self.x.shape[1]
         (model,), x = self.models[column], self.x
         predicted = model.draw(x, x[column.features[0]], scales, rng, gram=self.gram())
         order, rank = np.argsort(predicted + 1e-6 * rng.random(count)), np.empty(count, int)
@@ -466,11 +529,12 @@ class _Chain:
         steps = rng.integers(2 * reach + 1, size=(_CANDIDATES + 1, len(rows)), dtype=np.int32)
         steps[0] = reach
         in_order = np.pad(column.state[order], reach, "reflect")
-        return column.shared(in_order.take(rank[rows] + steps)), np.zeros(steps.shape, x.dtype)
+        return [column.shared(in_order.take(rank[rows] + steps))], np.zeros(steps.shape, x.dtype)
 
-    def _levels(self, column: _Column, scales: Floats) -> tuple[Ints, Array]:
+    def _levels(self, columns: list[_Column], rows: Ints, scales: Floats) -> _Candidates:
         """Every level with its log odds, from a multinomial model drawn one level at a time."""
-        models, x = self.models[column], self.x
+        (column,), x = columns, self.x
+        models = self.models[column]
         levels = np.argsort(-column.counts, kind="stable")
         logits = np.zeros((len(levels), len(column.state)), x.dtype)
         logits[1:] = _predictor(np.array([model.coef for model in models]), x)
@@ -479,4 +543,4 @@ class _Chain:
             others = np.log(odds[:at].sum(axis=0) + odds[at + 1 :].sum(axis=0))
             logits[at] = model.draw(x, column.state == levels[at], scales, self.rng, -others)
             odds[at] = np.exp(logits[at].clip(-30, 30))
-        return levels[:, None], logits.take(column.blank, axis=1)
+        return [levels[:, None]], logits.take(rows, axis=1)

@@ -34,6 +34,38 @@ def test_imputing_recovers_the_effect_without_blanks(design):
     assert abs(effect.value - whole.value) < 1.5 * whole.se
 
 
+@pytest.mark.parametrize("kind", ["numbers", "levels"])
+def test_columns_that_fix_each_other_may_be_blank_together(kind):
+    rng = np.random.default_rng(0)
+    x, height, whim, noise, lot = rng.normal(size=(5, 12_000))
+    columns = {"a": x, "b": x + height, "c": height}
+    if kind == "levels":
+        x = np.digitize(x, [-1, -0.4, 0, 0.4, 1]) / 2
+        columns = {"a": [f"town {v}" for v in x], "b": [f"county {v}" for v in x // 1], "c": height}
+    t = x + 2 * whim > x.mean()
+    whole = pd.DataFrame(columns).assign(t=t, y=t + 2 * x + noise)
+    gappy = whole.copy()
+    gappy.loc[(whole.y > whole.y.median()) & (lot > 0), ["a", "b"]] = np.nan
+    estimand = cg.identify(cg.Graph("{a b c} -> {t y}; t -> y"), "t", "y")
+    method = cg.Regression(cg.Linear())
+    complete, effect = (cg.estimate(estimand, each, method, **FEW) for each in (whole, gappy))
+    assert abs(effect.value - complete.value) < 1.5 * complete.se
+    assert effect.se < 1.5 * complete.se
+
+
+def test_a_value_that_is_drawn_again_does_not_pass_for_a_missing_code():
+    rng = np.random.default_rng(0)
+    x = np.append(66.0, rng.integers(70, 80, 199))
+    frame = pd.DataFrame({"x": x, "t": np.arange(200) % 2, "y": x + rng.normal(size=200) / 2})
+    frame.loc[100:140:10, ["x", "y"]] = np.nan, 66
+    estimand = cg.identify(cg.Graph("x -> {t y}; t -> y"), "t", "y")
+    effect = cg.estimate(estimand, frame, LOGIT, amounts=["y"], missing="impute")
+    assert (completed(effect, "x") == 66).sum(axis=1).max() >= 3
+    frame.loc[:5, "x"] = 66
+    with pytest.raises(cg.DataError, match="'x' holds 66"):
+        cg.estimate(estimand, frame, LOGIT, amounts=["y"], missing="impute")
+
+
 def test_the_draws_keep_a_bend_and_a_product():
     whole, gappy = (study("nonlinear", 6000, 2, blanks) for blanks in (False, True))
     blank = gappy.x.isna().to_numpy()
