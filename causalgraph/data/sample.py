@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +33,7 @@ T = TypeVar("T")
 Step = Callable[[Block], Block]
 
 _MOST_REMEMBERED_ROWS = 50_000
+_MOST_BLOCKS_IN_RUN = 8
 
 
 class Held:
@@ -61,7 +63,11 @@ class Held:
         # Design matrices are kept between passes only while they take little memory.
         if self._is_small:
             return map(function, self.blocks)
-        return in_parallel(function, (block.afresh() for block in self.blocks))
+        # Handing over each block alone would wake this thread too often.
+        size = min(1 + len(self.blocks) // 16, _MOST_BLOCKS_IN_RUN)
+        runs = (self.blocks[at : at + size] for at in range(0, len(self.blocks), size))
+        results = in_parallel(lambda run: [function(block.afresh()) for block in run], runs)
+        return chain.from_iterable(results)
 
 
 @dataclass(frozen=True, eq=False)
