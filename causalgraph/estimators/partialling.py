@@ -135,8 +135,8 @@ def _given_controls(terms: Sequence[Term], sample: Sample) -> Controls:
 def _with_model(controls: Controls, sample: Sample, nuisance: Nuisance, seed: int) -> Controls:
     """The controls with the terms that a model chooses, and its chances if it predicts classes."""
     model, columns, is_binary = nuisance
-    # A built-in model only chooses terms here, for which the pilot is enough.
-    rows = sample.pilot if isinstance(model, Model) else sample
+    # To choose terms, the pilot is enough. A logit on given terms has only its chances to offer.
+    rows = sample.pilot if isinstance(model, Model) and not isinstance(model, Plain) else sample
     if unmodelled(sample):
         rows = rows.with_covariates(modelled(sample).covariates)
     if isinstance(model, Plain) and model.terms is not None:

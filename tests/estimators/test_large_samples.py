@@ -113,3 +113,14 @@ def test_a_stream_is_read_five_times(monkeypatch, method):
     with dask.config.set(scheduler="synchronous"):
         assert cg.estimate(estimand, counted, method).sample.is_streamed
     assert len(READS) == 5
+
+
+def test_a_logit_in_the_partially_linear_model_is_fitted_on_all_rows(monkeypatch):
+    estimand, data = standard(20_000, 4)
+    data, method = (
+        data.assign(y=data.y + 3 * data.x0**3),
+        cg.PartiallyLinear(cg.Logit(), cg.Linear()),
+    )
+    direct = cg.estimate(estimand, data, method)
+    monkeypatch.setattr(sample, "PILOT_ROWS", 2000)
+    assert cg.estimate(estimand, data, method).value == pytest.approx(direct.value, abs=1e-6)
