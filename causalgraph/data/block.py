@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from math import ceil
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -92,7 +93,8 @@ class Block:
         """The same rows in blocks that fit the cache; none if there are no rows."""
         if len(self) > 2 * BLOCK_ROWS:
             longest = BLOCK_ROWS * (4 if len(self.columns) <= _FEW_COLUMNS else 1)
-            step = -(-len(self) // (2 * -(-len(self) // (2 * longest))))  # an even number of them
+            count = 2 * ceil(len(self) / (2 * longest))  # even, so that two threads share them
+            step = ceil(len(self) / count)
             yield from (self.take(slice(i, i + step)) for i in range(0, len(self), step))
         elif len(self):
             yield self

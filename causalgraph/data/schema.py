@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import isfinite, isqrt
+from math import isqrt
 from numbers import Number, Real
 from typing import Any
 
@@ -78,13 +78,9 @@ class Extremes:
 
 def _counted(numbers: Floats) -> tuple[Floats, Ints]:
     """The distinct finite numbers in order, and their counts."""
-    ordered = np.sort(numbers)
-    if len(ordered) and not (isfinite(ordered[0]) and isfinite(ordered[-1])):
-        ordered = ordered[np.isfinite(ordered)]
-    is_edge = np.ones(len(ordered) + 1, bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=is_edge[1:-1])
-    edges = is_edge.nonzero()[0]
-    return ordered[edges[:-1]], edges[1:] - edges[:-1]
+    values, counts = np.unique(numbers, return_counts=True)
+    finite = np.isfinite(values)
+    return values[finite], counts[finite]
 
 
 @dataclass(frozen=True)
