@@ -75,7 +75,7 @@ class Block:
         return self.columns[self.roles.outcome] if self.roles.outcome else ones(len(self))
 
     @cached_property
-    def in_arms(self) -> dict[int, Floats]:
+    def _in_arms(self) -> dict[int, Floats]:
         """Where `in_arm` keeps its results, which last only as long as the treatment does."""
         return {}
 
@@ -167,6 +167,14 @@ class Block:
 
 
 ByRow = Callable[[Block], Floats]  # values with the block's rows along the last axis
+
+
+def in_arm(block: Block, count: int) -> Floats:
+    """1 where a row is in the arm and 0 elsewhere, for each of the first `count` arms."""
+    if (found := block._in_arms.get(count)) is None:
+        found = block._in_arms[count] = (block.t == np.arange(count)[:, None]).astype(float)
+        found.flags.writeable = False
+    return found
 
 
 def ones(count: int) -> Floats:

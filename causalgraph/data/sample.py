@@ -19,6 +19,7 @@ from causalgraph.data.block import (
     Ints,
     Mask,
     Roles,
+    in_arm,
     ones,
     own_products,
     total,
@@ -130,7 +131,7 @@ class Sample:
     ranges: Mapping[str, float] = field(default_factory=dict)  # of columns that tell the rows apart
 
     def sum(self, part: Callable[[Block], T]) -> T:
-        """Add up `part(block)` over all blocks, as `sums.total` does."""
+        """Add up `part(block)` over all blocks, as `block.total` does."""
         count_pass()
         result = self.rows.sum(part)
         if result is None:
@@ -245,8 +246,8 @@ class Sample:
         count = len(self.arms)
 
         def part(block: Block) -> Floats:
-            arms = block.t == np.arange(count)[:, None] if count else ones(len(block))[None]
-            return np.array([(np.count_nonzero(rows), np.dot(rows, block.w)) for rows in arms]).T
+            arms = in_arm(block, count) if count else ones(len(block))[None]
+            return np.array([(rows.sum(), np.dot(rows, block.w)) for rows in arms]).T
 
         found = self.rows.sum(part)
         return np.zeros((2, count or 1)) if found is None else found

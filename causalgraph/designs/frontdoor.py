@@ -15,10 +15,10 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Floats, Ints
+from causalgraph.data.block import Array, Floats, Ints, in_arm
 from causalgraph.data.sample import Sample
 from causalgraph.designs.compliers import dose_step, refuse_weighted_gaps
-from causalgraph.diagnostics.chances import TARGETS, in_arm
+from causalgraph.diagnostics.chances import TARGETS
 from causalgraph.diagnostics.positivity import Support, support_of
 from causalgraph.errors import DataError, OverlapError, listing
 from causalgraph.estimators.iterated import Levels, Models, Step, TracedFit, renumbered

@@ -8,9 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, in_arm
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import in_arm
 from causalgraph.display.tables import BalanceTable
 from causalgraph.errors import MethodError
 from causalgraph.models.basis import Basis, Term, as_names, read_terms

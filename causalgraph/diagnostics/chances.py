@@ -87,14 +87,6 @@ def log_odds(scores: Floats, least: float = _LEAST_CHANCE) -> Floats:
     return np.log(scores / (1 - scores))
 
 
-def in_arm(block: Block, count: int) -> Floats:
-    """1 where a row is in the arm and 0 elsewhere, for each of the first `count` arms."""
-    if (found := block.in_arms.get(count)) is None:
-        found = block.in_arms[count] = (block.t == np.arange(count)[:, None]).astype(float)
-        found.flags.writeable = False
-    return found
-
-
 _GROUPS = 10
 
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats, Largest, sums_by
+from causalgraph.data.block import Block, ByRow, Floats, Largest, in_arm, sums_by
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import TARGETS, Target, chances, in_arm, recalibrated
+from causalgraph.diagnostics.chances import TARGETS, Target, chances, recalibrated
 from causalgraph.display.text import Printable
 from causalgraph.errors import Caveat, OverlapError, advised, listing
 from causalgraph.models.fitted import Fitted

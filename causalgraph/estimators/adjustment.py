@@ -213,7 +213,7 @@ class AdjustedFit(Fit):
             self,
             comparison=self.compared(),
             population=self.whom() + whose_rows(self.given, options),
-            notes=self.notes + unmodelled(self.method, names, (*names, self.given.treatment)),
+            notes=self.notes + omitted_note(self.method, names, (*names, self.given.treatment)),
         )
 
     @cached_property
@@ -310,7 +310,7 @@ def _require_outcomes(sample: Sample, task: Task) -> None:
             )
 
 
-def unmodelled(method: Any, needed: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+def omitted_note(method: Any, needed: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
     """A note if given terms leave out a `needed` column: users take them for extra terms."""
     given = [getattr(each, "terms", None) for each in method.models() or [method]]
     used = {name for terms in given for term in read_terms(terms, known) for name in term}

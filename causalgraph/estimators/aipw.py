@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from causalgraph.data.block import Block, ByRow, Floats, is_ones, ones, times
+from causalgraph.data.block import Block, ByRow, Floats, in_arm, is_ones, ones, times
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import TARGETS, Target, in_arm
+from causalgraph.diagnostics.chances import TARGETS, Target
 from causalgraph.errors import MethodError, require_whole
 from causalgraph.estimators.adjustment import PLANNED, AdjustedFit, AdjustingMethod
 from causalgraph.estimators.arms import ArmFit

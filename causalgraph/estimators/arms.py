@@ -9,10 +9,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats, times
+from causalgraph.data.block import Block, ByRow, Floats, in_arm, times
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.balance import balance
-from causalgraph.diagnostics.chances import in_arm
 from causalgraph.diagnostics.positivity import Overlap, Support, overlap, support_of
 from causalgraph.display.tables import BalanceTable
 from causalgraph.display.text import number

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, in_arm
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import in_arm
 from causalgraph.display.tables import Captioned
 from causalgraph.display.text import decimals, fixed
 from causalgraph.estimators.method import Fit, Options, for_few_events

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import ByRow
+from causalgraph.data.block import ByRow, in_arm
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.balance import standardised_gaps
-from causalgraph.diagnostics.chances import TARGETS, in_arm
+from causalgraph.diagnostics.chances import TARGETS
 from causalgraph.diagnostics.positivity import Overlap, level_overlap
 from causalgraph.display.plots import curve
 from causalgraph.display.progress import working

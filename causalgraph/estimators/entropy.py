@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, in_arm
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import in_arm
 from causalgraph.diagnostics.positivity import separating_columns
 from causalgraph.errors import OverlapError, listing
 from causalgraph.estimators.adjustment import NORMAL_ROWS, AdjustingMethod

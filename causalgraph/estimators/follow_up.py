@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from causalgraph.data.block import Block, ByRow, Floats, Ints, Roles
+from causalgraph.data.block import Block, ByRow, Floats, Ints, Roles, in_arm
 from causalgraph.data.prepare import prepare
 from causalgraph.data.roles import Levels, about_codes, refuse_open
 from causalgraph.data.sample import Held, Sample
 from causalgraph.data.schema import survey
 from causalgraph.data.source import Source, Subgroup, streamed_error
-from causalgraph.diagnostics.chances import in_arm
 from causalgraph.errors import DataError, MethodError, listing
 from causalgraph.estimators.method import Request
 from causalgraph.io.spellings import binary_words

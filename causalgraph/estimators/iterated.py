@@ -30,7 +30,7 @@ from causalgraph.diagnostics.positivity import (
     separating_columns,
 )
 from causalgraph.errors import Caveat, MethodError, advised, listing
-from causalgraph.estimators.adjustment import unmodelled
+from causalgraph.estimators.adjustment import omitted_note
 from causalgraph.estimators.aipw import weight_cap
 from causalgraph.estimators.effect import Effect
 from causalgraph.estimators.method import Fit, Options, Request, whose_rows
@@ -532,7 +532,7 @@ class WeightedFit(TracedFit):
         if not models.is_weighted:
             weights = self.sample.gather(lambda block: block.w) * (weights > 0)
         needed = [name for name in needed if name not in models.always]
-        notes = self.notes + unmodelled(request.method, needed, models.known)
+        notes = self.notes + omitted_note(request.method, needed, models.known)
         return replace(self, weights=weights, nuisance=nuisance, notes=notes, caveats=caveats)
 
 

@@ -9,17 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Floats
+from causalgraph.data.block import Floats, in_arm
 from causalgraph.data.prepare import prepare
 from causalgraph.data.sample import Sample
 from causalgraph.data.source import Source, criteria_of
-from causalgraph.diagnostics.chances import (
-    TARGETS,
-    calibration,
-    calibration_caveats,
-    chances,
-    in_arm,
-)
+from causalgraph.diagnostics.chances import TARGETS, calibration, calibration_caveats, chances
 from causalgraph.diagnostics.positivity import support_of, unsupported_share
 from causalgraph.display.progress import working
 from causalgraph.display.text import Printable, number

@@ -9,13 +9,12 @@ from typing import Literal
 
 import numpy as np
 
-from causalgraph.data.block import Block, Floats, Mask
+from causalgraph.data.block import Block, Floats, Mask, in_arm
 from causalgraph.data.sample import Sample
 from causalgraph.diagnostics.chances import (
     Target,
     calibration_caveats,
     chances,
-    in_arm,
     recalibrated,
     treatment_response,
 )

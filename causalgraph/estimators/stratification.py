@@ -17,9 +17,20 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Array, Block, Floats, Ints, Keyed, Mask, is_ones, sums_by, times
+from causalgraph.data.block import (
+    Array,
+    Block,
+    Floats,
+    Ints,
+    Keyed,
+    Mask,
+    in_arm,
+    is_ones,
+    sums_by,
+    times,
+)
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import Target, chances, in_arm, log_odds
+from causalgraph.diagnostics.chances import Target, chances, log_odds
 from causalgraph.diagnostics.positivity import separating_columns
 from causalgraph.display.tables import Captioned
 from causalgraph.errors import (

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, in_arm
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import TARGETS, in_arm
+from causalgraph.diagnostics.chances import TARGETS
 from causalgraph.diagnostics.positivity import Support
 from causalgraph.display import plots
 from causalgraph.display.text import capitalised

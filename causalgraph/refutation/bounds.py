@@ -19,9 +19,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, in_arm
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import chances, in_arm
+from causalgraph.diagnostics.chances import chances
 from causalgraph.diagnostics.positivity import least_chance
 from causalgraph.errors import DataError, MethodError
 from causalgraph.estimators.aipw import DoublyRobust, outcome_models

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalgraph.data.block import Block, ByRow, Floats
+from causalgraph.data.block import Block, ByRow, Floats, in_arm
 from causalgraph.data.sample import Sample
-from causalgraph.diagnostics.chances import TARGETS, in_arm
+from causalgraph.diagnostics.chances import TARGETS
 from causalgraph.diagnostics.positivity import WARN_ABOVE, separating_columns
 from causalgraph.errors import listing
 from causalgraph.estimators.effect import Effect
