@@ -131,7 +131,7 @@ class Step:
     ) -> Step:
         """A step for all of a sample's rows. The last one lets those with an outcome stay."""
         stays = sample.gather(lambda block: block.r > 0) if is_last and sample.has_gaps else None
-        return Step(replace(sample, covariates=tuple(covariates)), sample.n, models, stays)
+        return Step(sample.with_covariates(covariates), sample.n, models, stays)
 
     def regress(
         self,
@@ -191,7 +191,7 @@ class Step:
     def classify(self, name: str, codes: Array, also: Sequence[str] = ()) -> TracedModel:
         """The model of some classes, given the history, the treatment and any further columns."""
         sample = self.sample.with_treatment()
-        sample = replace(sample, covariates=(*sample.covariates, *also))
+        sample = sample.with_covariates([*sample.covariates, *also])
         response = Response(name, classes(max(codes.max() + 1, 2)), lambda block: codes[block.row])
         rows, (fit,) = self._fit("propensity", sample, [response])
         return TracedModel(rows, fit)

@@ -50,7 +50,7 @@ class Regression(AdjustingMethod):
             return replace(self, pooled=True).solve(sample, task)  # type: ignore[return-value]
         modelled = sample.with_treatment() if self.pooled else sample
         outcomes = fit_outcomes(modelled, self.outcome, task, pooled=self.pooled)
-        sample = replace(modelled, covariates=sample.covariates) if self.pooled else sample
+        sample = modelled.with_covariates(sample.covariates) if self.pooled else sample
         gauge = gauge_for(self.outcome)
         if isinstance(gauge, Logit) and gauge.terms:
             gauge = Logit([text for text in gauge.terms if not holds_treatment(text, sample)])

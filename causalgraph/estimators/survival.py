@@ -373,7 +373,7 @@ class SurvivalEffect(ArmEffect):
     @cached_property
     def _crude(self) -> AdjustedFit:
         analysis = TimeToEvent(Weighting(Logit()), self.fit.analysis.scale)
-        return analysis.solve(replace(self.fit.sample, covariates=()), Task(TARGETS["ate"]))
+        return analysis.solve(self.fit.sample.with_covariates(()), Task(TARGETS["ate"]))
 
     @cached_property
     def _curves(self) -> pd.DataFrame:

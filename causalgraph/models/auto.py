@@ -65,7 +65,7 @@ class Auto(Model):
         if not isinstance(score, Glm) and sample.treatment and others:
             family = classes(len(sample.arms)) if sample.arms else Family()
             response = Response("the treatment", family, lambda block: block.t)
-            (score,) = Auto().fit(replace(sample.pilot, covariates=others), [response])
+            (score,) = Auto().fit(sample.pilot.with_covariates(others), [response])
         return replace(self, _score=score)
 
     def draft(self, sample: Sample, responses: Sequence[Response], focus: Rows | None) -> list[Glm]:

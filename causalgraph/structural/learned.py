@@ -86,7 +86,7 @@ def read_nodes(data: object, nodes: Sequence[str], reading: Reading) -> Sample:
 
 def learn(sample: Sample, node: str, parents: Sequence[str]) -> Mechanism:
     """The mechanism of one node."""
-    sample = replace(sample, covariates=tuple(parents))
+    sample = sample.with_covariates(parents)
     coding = {name: sample.levels[name] for name in parents if name in sample.levels}
     return (_category if node in sample.levels else _number)(sample, node, coding)
 
